@@ -1,0 +1,254 @@
+"""Field types that the request models share, and the translation of pydantic's errors into ours."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from scheduler.models import limits
+from scheduler.models.errors import InvalidRequestError
+from scheduler.models.units import BYTES_PER_UNIT, parse_duration_s, parse_number, parse_size_mib, parse_whole, shown
+
+_RESOURCE_NAME = re.compile(r"[a-z][a-z0-9_./-]{0,62}")
+_BUILT_IN = re.compile(r"cpu|vms|(memory|disk)(_.*)?")
+
+
+def parse_text(value: object) -> str:
+    if type(value) is int:
+        value = shown(value) if abs(value) < 10**40 else None
+    if not isinstance(value, str):
+        raise ValueError(f"must be text, not {shown(value)}")
+    text = value.strip()
+    if not text:
+        raise ValueError("must not be empty")
+    if len(text) > limits.NAME_LENGTH:
+        raise ValueError(f"is longer than {limits.NAME_LENGTH} characters")
+    if not text.isprintable():
+        raise ValueError(f"{shown(text)} holds a character that cannot be printed")
+    return text
+
+
+def parse_name(value: object) -> str:
+    name = parse_text(value)
+    # A slash joins tenant and name in an id; a leading dash would read as an option in a command.
+    if "/" in name or name[0] == "-":
+        raise ValueError(f"{shown(name)} must not hold '/' or start with '-'")
+    return name
+
+
+def parse_label_value(value: object) -> str:
+    if isinstance(value, bool | float):
+        return str(value).lower()
+    return parse_text(value)
+
+
+def _by_key(mapping: object, most: int, parse_value: Callable[[Any], Any]) -> dict[str, Any]:
+    """Keys are lower-cased, since spreadsheet columns come in any letter case."""
+    if not isinstance(mapping, Mapping):
+        raise ValueError(f"must be a mapping of names to values, not {shown(mapping)}")
+    if len(mapping) > most:
+        raise ValueError(f"has more than {most} entries")
+    parsed = {}
+    for given_key, value in mapping.items():
+        try:
+            key = parse_text(given_key).lower()
+            if key in parsed:
+                raise ValueError("is given twice")
+            parsed[key] = parse_value(value)
+        except ValueError as error:
+            raise ValueError(f"{shown(given_key)}: {error}") from None
+    return dict(sorted(parsed.items()))
+
+
+def _label_values(value: object) -> str | list[str]:
+    if not isinstance(value, list | tuple):
+        return parse_label_value(value)
+    if not 0 < len(value) <= limits.LABEL_VALUES:
+        raise ValueError(f"must list 1 to {limits.LABEL_VALUES} values")
+    return list(dict.fromkeys(map(parse_label_value, value)))
+
+
+def _labels(mapping: object) -> dict[str, str | list[str]]:
+    return _by_key(mapping, limits.LABELS, _label_values)
+
+
+def _amount(least: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        amount = parse_whole(value)
+        if not least <= amount <= limits.AMOUNT:
+            raise ValueError(f"must be from {least} to {limits.AMOUNT:,}, not {shown(value)}")
+        return amount
+
+    return parse
+
+
+def _check_resource_name(name: str) -> None:
+    if not _RESOURCE_NAME.fullmatch(name):
+        raise ValueError(f"{shown(name)} must start with a letter and hold only letters, digits and _ . / -")
+
+
+def _resources(mapping: object) -> dict[str, int]:
+    amounts = _by_key(mapping, limits.RESOURCES, _amount(1))
+    for name in amounts:
+        _check_resource_name(name)
+        if _BUILT_IN.fullmatch(name):
+            raise ValueError(f"{name!r} is built in and cannot be listed here")
+    return amounts
+
+
+def _factor(value: object) -> float:
+    factor = parse_number(value)
+    if not 0 < factor <= limits.OVERCOMMIT:
+        raise ValueError(f"must be above 0 and at most {limits.OVERCOMMIT}, not {shown(value)}")
+    return float(factor)
+
+
+def _overcommit(mapping: object) -> dict[str, float]:
+    factors = _by_key(mapping, limits.RESOURCES + 3, _factor)
+    return {f"{name}_mib" if name in ("memory", "disk") else name: factor for name, factor in factors.items()}
+
+
+# Every spelling of a size field: memory, memory_gib, disk_mb, ...
+SIZE_FIELDS = {
+    f"{kind}_{unit}".rstrip("_"): (f"{kind}_mib", unit) for kind in ("memory", "disk") for unit in ["", *BYTES_PER_UNIT]
+}
+
+
+def sizes_in_mib(fields: Mapping[Any, Any], *, round_up: bool) -> dict[Any, Any]:
+    """The same fields, with each size under its `_mib` name."""
+    converted = {}
+    for key, value in fields.items():
+        if key not in SIZE_FIELDS:
+            converted[key] = value
+        elif value is not None:
+            name, unit = SIZE_FIELDS[key]
+            if name in converted:
+                raise ValueError(f"{name.removesuffix('_mib')}: is given twice")
+            try:
+                converted[name] = parse_size_mib(value, unit, round_up=round_up)
+            except ValueError as error:
+                raise ValueError(f"{key}: {error}") from None
+    return converted
+
+
+def _quota(mapping: object) -> dict[str, int]:
+    given = _by_key(mapping, limits.RESOURCES + 4, lambda value: value)
+    # A quota of zero is how an operator shuts a tenant out of a resource.
+    zeros = {SIZE_FIELDS[key][0]: 0 for key in given if key in SIZE_FIELDS and str(given[key]) == "0"}
+    sized = sizes_in_mib({k: v for k, v in given.items() if SIZE_FIELDS.get(k, [k])[0] not in zeros}, round_up=False)
+    for name in sized:
+        _check_resource_name(name)
+        if name in ("cpus", "vcpu", "vcpus", "cores", "mem", "ram", "vm", "instances"):
+            raise ValueError(f"{name!r} would limit nothing; the built-in quotas are cpu, memory, disk and vms")
+    return _by_key(sized | zeros, len(given), _amount(0))
+
+
+def _flag(value: object) -> object:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        raise ValueError(f"must be true or false, not {shown(value)}")
+    return value
+
+
+Name = Annotated[str, BeforeValidator(parse_name)]
+Text = Annotated[str, BeforeValidator(parse_text)]
+LabelKey = Annotated[Text, AfterValidator(str.lower)]
+Flag = Annotated[bool, BeforeValidator(_flag)]
+Cpus = Annotated[int, Field(ge=1, le=limits.CPUS), BeforeValidator(parse_whole)]
+MemoryMib = Annotated[int, Field(ge=1, le=limits.MEMORY_MIB)]
+DiskMib = Annotated[int, Field(ge=1, le=limits.DISK_MIB)]
+Priority = Annotated[int, Field(ge=-limits.PRIORITY, le=limits.PRIORITY), BeforeValidator(parse_whole)]
+Weight = Annotated[float, Field(ge=0.001, le=1e6), BeforeValidator(lambda value: float(parse_number(value)))]
+Seconds = Annotated[float, Field(ge=0.001, le=limits.DURATION_S), BeforeValidator(parse_duration_s)]
+Moment = Annotated[float, Field(ge=0), BeforeValidator(parse_duration_s)]
+Labels = Annotated[dict[str, str | list[str]], BeforeValidator(_labels)]
+Resources = Annotated[dict[str, int], BeforeValidator(_resources)]
+Overcommit = Annotated[dict[str, float], BeforeValidator(_overcommit)]
+Quota = Annotated[dict[str, int], BeforeValidator(_quota)]
+
+
+class Strict(BaseModel):
+    """Refuses unknown fields. Validators are built on first use, which keeps commands quick to start."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
+
+    # Fields that users may know from elsewhere, with why this version refuses them.
+    unsupported: ClassVar[dict[str, str]] = {}
+
+
+Model = TypeVar("Model", bound=Strict)
+
+
+def validate(model: type[Model], given: object, where: str = "") -> Model:
+    """`where` says which item of a batch or file this is."""
+    if isinstance(given, model):
+        return given
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        # A misspelt field also shows as a missing one; the misspelling is the cause.
+        first = min(error.errors(include_url=False), key=lambda details: details["type"] != "extra_forbidden")
+        problem = _describe(model, first)
+        raise InvalidRequestError(f"{where}: {problem}" if where else problem) from None
+
+
+def validate_all(model: type[Model], items: Iterable[object], label: str, most: int = limits.BATCH) -> list[Model]:
+    if isinstance(items, str | bytes | Mapping | BaseModel) or not isinstance(items, Iterable):
+        raise InvalidRequestError(f"{label}: must be a list, not {shown(items)}")
+    models = []
+    for index, item in enumerate(items):
+        if index == most:
+            raise InvalidRequestError(f"{label}: more than {most:,} in one request")
+        try:
+            models.append(validate(model, item))
+        except InvalidRequestError as error:
+            name = f" ({shown(item['name'])})" if isinstance(item, Mapping) and item.get("name") else ""
+            raise InvalidRequestError(f"{label}[{index}]{name}: {error.message}") from None
+    return models
+
+
+def checked(field: str, parse: Callable[[object], str], value: object) -> str:
+    """One argument, under the same rules as the field of a model."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise InvalidRequestError(f"{field}: {error}") from None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(word.lower()[:100], list(known), n=1, cutoff=0.5)
+    return f"; did you mean {near[0]!r}?" if near else ""
+
+
+@cache
+def _field_names(model: type[Strict]) -> list[str]:
+    return [name.removesuffix("_mib") for name in model.model_fields]
+
+
+def _model_at(model: type[Strict], path: Iterable[int | str]) -> type[Strict]:
+    for step in path:
+        annotation = model.model_fields[str(step)].annotation
+        candidates = [annotation, *getattr(annotation, "__args__", ())]
+        model = next((c for c in candidates if isinstance(c, type) and issubclass(c, Strict)), model)
+    return model
+
+
+def _describe(model: type[Strict], details: ErrorDetails) -> str:
+    path = details["loc"]
+    field = ".".join(str(step)[:50] for step in path if str(step).isprintable())
+    match details["type"]:
+        case "extra_forbidden":
+            owner, name = _model_at(model, path[:-1]), str(path[-1])
+            problem = owner.unsupported.get(name) or "unknown field" + suggestion(name, _field_names(owner))
+        case "missing":
+            field, problem = field.removesuffix("_mib"), "is required"
+        case "value_error":
+            problem = str(details["ctx"]["error"])
+        case "model_type":
+            problem = f"must be a mapping of fields, not {shown(details['input'])}"
+        case _:
+            problem = details["msg"].replace("Input should", "must")
+    return f"{field}: {problem}" if field else problem

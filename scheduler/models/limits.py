@@ -1,0 +1,27 @@
+"""The largest input that Berth takes. docs/reference.md lists these for users."""
+
+NAME_LENGTH = 128
+LABELS = 64
+LABEL_VALUES = 256
+PREFERENCES = 16
+RESOURCES = 16
+FLEET_RESOURCES = 64
+CPUS = 1_000_000
+# Sums over a million hosts must stay exact in 64 bits, and one amount in Lua's 14 printed digits.
+AMOUNT = 10**12
+MEMORY_MIB = 2**30
+DISK_MIB = 2**36
+OVERCOMMIT = 100
+PRIORITY = 2**31 - 1
+DURATION_S = 10 * 365 * 86_400
+METADATA_BYTES = 16 * 1024
+USER_DATA_BYTES = 64 * 1024
+HOSTS = 1_000_000
+BATCH = 1_000_000
+TASK_BATCH = 100_000
+# A gang is stored, and committed, by one script.
+GANG = 1_000
+FILE_BYTES = 256 * 2**20
+FILE_NESTING = 32
+FILE_VALUES = 10_000_000
+LOG_ENTRIES = 20

@@ -1,0 +1,128 @@
+"""The part of a request that decides where it may go. Hashable, because caches are keyed by it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import orjson
+
+from scheduler.models.units import format_amount
+
+CPU, MEMORY, DISK = "cpu", "memory_mib", "disk_mib"
+# Counted against a tenant's quota like a resource: each placed VM uses one.
+VMS = "vms"
+# The label that every host has, holding its name.
+BY_HOST = "host"
+DEFAULT_TENANT = "default"
+
+Amounts = tuple[tuple[str, int], ...]
+# Label keys, each with the values that satisfy it.
+Selector = tuple[tuple[str, tuple[str, ...]], ...]
+
+
+class SetRule(NamedTuple):
+    kind: str
+    name: str
+    by: str
+    soft: bool
+
+    def set_id(self, tenant: str) -> str:
+        return f"{tenant}/{self.kind}/{self.name}"
+
+
+class Shape(NamedTuple):
+    need: Amounts
+    require: Selector = ()
+    prefer: Selector = ()
+    set_rules: tuple[SetRule, ...] = ()
+
+    @classmethod
+    def of(cls, need: Mapping[str, int], rules: Mapping[str, Any]) -> "Shape":
+        """`rules` as RuleSpec.rules() gives them."""
+        if not rules:
+            return cls(tuple(need.items()))
+        require, prefer = (
+            tuple((key, tuple(values)) for key, values in rules.get(kind, {}).items()) for kind in ("require", "prefer")
+        )
+        set_rules = tuple(
+            SetRule(kind, rule["set"], rule["by"], rule["soft"])
+            for kind in ("apart", "together")
+            if (rule := rules.get(kind))
+        )
+        return cls(tuple(need.items()), require, prefer, set_rules)
+
+    def needed_keys(self) -> tuple[str, ...]:
+        """The labels that a host must have, with any value, under the hard set rules."""
+        return tuple([rule.by for rule in self.set_rules if not rule.soft])
+
+    def set_ids(self, tenant: str) -> list[str]:
+        return [rule.set_id(tenant) for rule in self.set_rules]
+
+    def rules(self) -> dict[str, Any]:
+        selectors = {"require": self.require, "prefer": self.prefer}
+        return {kind: dict(selector) for kind, selector in selectors.items() if selector} | {
+            rule.kind: {"set": rule.name, "by": rule.by, "soft": rule.soft} for rule in self.set_rules
+        }
+
+
+class Rank(NamedTuple):
+    """A VM's place in its tenant's queue; lower goes first."""
+
+    urgency: int
+    arrival: int
+
+    @classmethod
+    def of(cls, priority: int, arrival: int, *, recovering: bool) -> "Rank":
+        return cls(-priority - (RECOVERY_URGENCY if recovering else 0), arrival)
+
+    @property
+    def recovering(self) -> bool:
+        return self.urgency < -RECOVERY_URGENCY // 2
+
+
+# Puts every recovery ahead of any priority.
+RECOVERY_URGENCY = 2**33
+
+
+@dataclass(slots=True)
+class Request:
+    """A pending VM, as placement sees it."""
+
+    id: str
+    tenant: str
+    shape: Shape
+    rank: Rank
+    # Where it is parked, if it has been found not to fit or belongs to a gang.
+    lot: str | None = None
+
+    def lot_id(self) -> str:
+        """The lot that it is in, or would wait in."""
+        return self.lot or _lot_id(self.tenant, self.shape, self.rank.recovering)
+
+
+def label_values(labels: Mapping[str, str | list[str]], key: str, host: str) -> list[str]:
+    if key == BY_HOST:
+        return [host]
+    values = labels.get(key, [])
+    return [values] if isinstance(values, str) else values
+
+
+def unmatched(selector: Selector, labels: Mapping[str, str | list[str]], host: str) -> Iterator[str]:
+    """The keys of the selector that this host does not satisfy."""
+    return (key for key, wanted in selector if set(wanted).isdisjoint(label_values(labels, key, host)))
+
+
+def describe_selector(selector: Selector) -> str:
+    return " and ".join(f"{key}={'|'.join(values)}" for key, values in selector)
+
+
+def describe_amounts(amounts: Amounts) -> str:
+    return " and ".join(format_amount(resource, amount) for resource, amount in amounts)
+
+
+@lru_cache(maxsize=8192)
+def _lot_id(tenant: str, shape: Shape, recovering: bool) -> str:
+    """VMs share a lot when whatever keeps one of them waiting keeps them all."""
+    return blake2b(orjson.dumps([tenant, shape, recovering], default=list), digest_size=10).hexdigest()

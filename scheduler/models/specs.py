@@ -1,0 +1,168 @@
+"""What callers ask for: hosts, tenants and VMs."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar, Self
+
+import orjson
+from pydantic import AfterValidator, Field, model_validator
+
+from scheduler.models import limits
+from scheduler.models.fields import (
+    Cpus,
+    DiskMib,
+    Flag,
+    LabelKey,
+    Labels,
+    MemoryMib,
+    Moment,
+    Name,
+    Overcommit,
+    Priority,
+    Quota,
+    Resources,
+    Seconds,
+    Strict,
+    Text,
+    Weight,
+    sizes_in_mib,
+)
+from scheduler.models.shapes import BY_HOST, CPU, DEFAULT_TENANT, DISK, MEMORY
+from scheduler.models.states import Storage
+
+
+def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    try:
+        encoded = orjson.dumps(metadata)
+    except TypeError as error:
+        raise ValueError(f"must hold only what JSON can: {error}") from None
+    if len(encoded) > limits.METADATA_BYTES:
+        raise ValueError(f"is larger than {limits.METADATA_BYTES // 1024} KiB as JSON")
+    return metadata
+
+
+def _check_user_data(text: str) -> str:
+    if len(text.encode()) > limits.USER_DATA_BYTES:
+        raise ValueError(f"is larger than {limits.USER_DATA_BYTES // 1024} KiB")
+    return text
+
+
+class Size(Strict):
+    """Takes `memory` and `disk` with a unit, or under a name that gives one (`memory_gib`)."""
+
+    rounds_up: ClassVar[bool] = True
+
+    cpu: Cpus
+    memory_mib: MemoryMib
+    disk_mib: DiskMib | None = None
+    resources: Resources = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _convert_sizes(cls, given: object) -> object:
+        return sizes_in_mib(given, round_up=cls.rounds_up) if isinstance(given, Mapping) else given
+
+    def amounts(self) -> dict[str, int]:
+        disk = {DISK: self.disk_mib} if self.disk_mib else {}
+        return {CPU: self.cpu, MEMORY: self.memory_mib, **disk, **self.resources}
+
+
+class HostSpec(Size):
+    rounds_up = False
+    unsupported: ClassVar[dict[str, str]] = {"driver": "this version has no drivers; it only keeps the books"}
+
+    name: Name
+    overcommit: Overcommit = Field(default_factory=dict)
+    labels: Labels = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        if unknown := self.overcommit.keys() - self.amounts().keys():
+            raise ValueError(f"overcommit: the host has no {min(unknown).removesuffix('_mib')!r}")
+        if BY_HOST in self.labels:
+            raise ValueError(f"labels: {BY_HOST!r} is built in and holds the host's name")
+        if self.overcommit and (most := max(self.offer().values())) > limits.AMOUNT:
+            raise ValueError(f"overcommit: {most:,} is more than {limits.AMOUNT:,}")
+        return self
+
+    def offer(self) -> dict[str, int]:
+        """What the host hands out: its amounts times its overcommit, rounded down."""
+        amounts = self.amounts()
+        for name, factor in self.overcommit.items():
+            amounts[name] = math.floor(amounts[name] * Fraction(str(factor)))
+        return amounts
+
+
+class TenantSpec(Strict):
+    name: Name
+    weight: Weight = 1.0
+    quota: Quota = Field(default_factory=dict)
+
+
+class SetSpec(Strict):
+    set: Name
+    by: LabelKey = BY_HOST
+    soft: Flag = False
+
+
+class RuleSpec(Strict):
+    require: Labels = Field(default_factory=dict)
+    prefer: Annotated[Labels, Field(max_length=limits.PREFERENCES)] = Field(default_factory=dict)
+    apart: SetSpec | None = None
+    together: SetSpec | None = None
+
+    def rules(self) -> dict[str, Any]:
+        """The rules that are set, in one canonical form, so that equal requests compare equal."""
+        rules: dict[str, Any] = {}
+        for kind, selector in (("require", self.require), ("prefer", self.prefer)):
+            if selector:
+                rules[kind] = {key: [want] if isinstance(want, str) else sorted(want) for key, want in selector.items()}
+        for kind, rule in (("apart", self.apart), ("together", self.together)):
+            if rule:
+                rules[kind] = {"set": rule.set, "by": rule.by, "soft": rule.soft}
+        return rules
+
+
+class VmSpec(Size, RuleSpec):
+    unsupported: ClassVar[dict[str, str]] = {"sites": "this version has no cloud sites"}
+
+    name: Name
+    tenant: Name = DEFAULT_TENANT
+    priority: Priority = 0
+    metadata: Annotated[dict[str, Any], AfterValidator(_check_metadata)] = Field(default_factory=dict, repr=False)
+    deadline: Seconds | None = None
+    storage: Storage | None = None
+    image: Text | None = None
+    network: Text | None = None
+    user_data: Annotated[str, AfterValidator(_check_user_data)] | None = Field(default=None, repr=False)
+
+    @property
+    def id(self) -> str:
+        return f"{self.tenant}/{self.name}"
+
+
+class TraceVm(VmSpec):
+    """A row of a trace for the simulator. Times are in seconds."""
+
+    arrives: Moment = 0
+    departs: Moment | None = None
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.departs is not None and self.departs < self.arrives:
+            raise ValueError("departs: is before arrives")
+        return self
+
+
+class Manifest(Strict):
+    """A file for `berth apply`. The items are checked one by one, so that an error can name its item."""
+
+    unsupported: ClassVar[dict[str, str]] = {
+        "groups": "this version has no groups",
+        "pools": "this version has no job pools",
+    }
+
+    hosts: list[Any] | None = None
+    tenants: list[Any] | None = None
+    vms: list[Any] | None = None

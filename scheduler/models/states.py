@@ -1,0 +1,59 @@
+"""The lifecycles, as tables. The Lua scripts are given these same tables."""
+
+from enum import StrEnum
+
+
+class VmState(StrEnum):
+    PENDING = "pending"
+    SCHEDULED = "scheduled"
+    RUNNING = "running"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    LOST = "lost"
+
+
+class HostState(StrEnum):
+    ALIVE = "alive"
+    # Silent together with most of the fleet: takes no VMs, and is not recovered either.
+    SILENT = "silent"
+    DEAD = "dead"
+
+
+class Storage(StrEnum):
+    EPHEMERAL = "ephemeral"
+    SHARED = "shared"
+    LOCAL = "local"
+
+
+# A VM in any state can also be deleted.
+TRANSITIONS: dict[VmState, set[VmState]] = {
+    VmState.PENDING: {VmState.SCHEDULED, VmState.STOPPED, VmState.FAILED},
+    VmState.SCHEDULED: {VmState.STOPPED, VmState.PENDING, VmState.LOST},
+    VmState.RUNNING: {VmState.STOPPED, VmState.PENDING, VmState.LOST},
+    VmState.STOPPED: {VmState.SCHEDULED, VmState.PENDING, VmState.LOST},
+    VmState.FAILED: {VmState.PENDING},
+    VmState.LOST: {VmState.SCHEDULED, VmState.PENDING},
+}
+
+
+# When more than half of the watched hosts, and at least this many, are silent, the fault is more likely Berth's.
+MASS_FAILURE_HOSTS = 3
+
+
+class Fate(StrEnum):
+    """What becomes of a VM whose host is dead."""
+
+    RECOVER = "recover"
+    LOSE = "lose"
+    # These two are for a stopped VM, which stays stopped.
+    DETACH = "detach"
+    STAY = "stay"
+
+
+def fate_on_dead_host(storage: Storage, *, stopped: bool, fenced: bool) -> Fate:
+    if storage is Storage.LOCAL:
+        return Fate.STAY if stopped else Fate.LOSE
+    if stopped:
+        return Fate.DETACH
+    # A silent host may still be writing to a shared disk.
+    return Fate.LOSE if storage is Storage.SHARED and not fenced else Fate.RECOVER

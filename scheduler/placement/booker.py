@@ -1,0 +1,106 @@
+"""Chooses and books hosts for the requests of one pass, minding sets and holds."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from scheduler.models.shapes import Amounts, Request, SetRule
+from scheduler.models.views import Work
+from scheduler.placement.chooser import Chooser
+from scheduler.placement.diagnosis import Blocker, diagnose
+from scheduler.placement.ranking import RULED_OUT, Mask, best_row
+from scheduler.placement.sets import Members, Sets, roomy_domains
+from scheduler.placement.tenants import charge
+from scheduler.placement.view import View
+
+
+def total_need(requests: Sequence[Request]) -> Amounts:
+    total: Counter[str] = Counter()
+    for request in requests:
+        total.update(dict(request.shape.need))
+    return tuple(total.items())
+
+
+class Booker:
+    def __init__(self, view: View, work: Work) -> None:
+        self.view, self.chooser, self.fleet = view, view.chooser, view.fleet
+        self._work = work
+        self._sets = Sets(self.fleet, work.sets)
+
+    def sets_of(self, request: Request) -> list[tuple[SetRule, Members]]:
+        """`apart` comes before `together`."""
+        return self._sets.of(request.tenant, request.shape)
+
+    def diagnose(self, request: Request) -> Blocker:
+        return diagnose(self.fleet, request.tenant, request.shape, self.sets_of(request))
+
+    def choose_minding_holds(self, request: Request) -> int | None:
+        """Held room is a last resort, and only for the lot that it is held for, or for a recovery."""
+        fleet = self.fleet
+        row = self.choose(request, self.chooser)
+        if row is not None or not fleet.held:
+            return row
+        hold = self.view.holds.get(request.lot_id())
+        own = [fleet.row_of[hold.host]] if hold and hold.host in fleet.row_of else []
+        with fleet.without_holds(fleet.held if request.rank.recovering else own):
+            return self.choose(request, self.chooser)
+
+    def choose(self, request: Request, chooser: Chooser, avoid: Mask | None = None) -> int | None:
+        """`avoid` marks hosts on which no `together` set may begin."""
+        shape = request.shape
+        if not shape.set_rules:
+            return chooser.choose(shape)
+        sets = self.sets_of(request)
+        rule, members = sets[-1]
+        if rule.kind == "together" and not members.counts:
+            return self._choose_for_first_member(request, chooser, sets, avoid)
+        return chooser.choose(shape, sets)
+
+    def book(self, request: Request, row: int, sign: int = 1) -> None:
+        """A sign of -1 takes the booking back."""
+        shape = request.shape
+        need = self.fleet.vector(shape.need)
+        assert need is not None
+        (self.fleet.book if sign > 0 else self.fleet.unbook)(row, need)
+        charge(self.view.tenant(request.tenant), shape.need, sign)
+        if shape.set_rules:
+            for _, members in self.sets_of(request):
+                members.count(row, sign)
+
+    def _choose_for_first_member(
+        self, request: Request, chooser: Chooser, sets: Sequence[tuple[SetRule, Members]], avoid: Mask | None
+    ) -> int | None:
+        """The first member of a `together` set decides where the rest must go, so it needs room for them."""
+        fleet, shape, rule = self.fleet, request.shape, sets[-1][0]
+        need = fleet.vector(shape.need)
+        if need is None or not fleet.hosts:
+            return None
+        standings = chooser.standings(need, shape, sets)
+        if avoid is not None:
+            standings[avoid] = RULED_OUT
+        usable = (standings < RULED_OUT) & fleet.labelled(rule.by)
+        if usable.any():
+            companions = self._read_members[rule.set_id(request.tenant)]
+            fits = np.where(fleet.open & fleet.matching(shape.require), math.inf, 0.0)
+            free = fleet.unheld()
+            for resource, amount in total_need(companions):
+                if resource in fleet.total:
+                    fits = np.minimum(fits, free[fleet.resources.index(resource)] * len(companions) // amount)
+            if sets[0][0].kind == "apart" and not sets[0][0].soft:
+                fits = np.minimum(fits, 1)
+            # One that comes alone gives no hint of how many will follow.
+            wanted = len(companions) if len(companions) > 1 else math.inf
+            standings[~roomy_domains(fleet, rule.by, usable, fits, wanted)] = RULED_OUT
+        return best_row(standings)
+
+    @cached_property
+    def _read_members(self) -> dict[str, list[Request]]:
+        """The members of each set that this pass has read."""
+        members = defaultdict(list)
+        for request in (request for line in self._work.lines for request in line.requests):
+            for set_id in request.shape.set_ids(request.tenant):
+                members[set_id].append(request)
+        return members

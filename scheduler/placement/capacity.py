@@ -1,0 +1,53 @@
+"""`berth capacity`: what is used, what would still fit, and what is stranded."""
+
+import numpy as np
+
+from scheduler.models.answers import Capacity, ResourceUse
+from scheduler.models.shapes import Selector, Shape
+from scheduler.placement.fleet import Fleet
+from scheduler.placement.ranking import Ints
+from scheduler.placement.rooms import Vector
+from scheduler.placement.view import View
+
+# Without a size to ask about, free room is judged against this many of the commonest recent sizes.
+SIZES_CONSIDERED = 64
+
+
+def capacity(view: View, shape: Shape | None, require: Selector = ()) -> Capacity:
+    """Stranded is what would be left on each host after filling it with VMs of the given size.
+
+    With no size, it is what would be left even by the recent size that uses most of that resource there.
+    """
+    fleet = view.fleet
+    matching = fleet.matching(require)
+    alive = [host for host, matches in zip(fleet.hosts, matching, strict=True) if matches and not host.dead]
+    free = fleet.unheld()[:, fleet.open & matching]
+    needs = [shape.need] if shape else sorted(view.mix.published, key=view.mix.published.__getitem__, reverse=True)
+    stranded, fits = free, 0
+    for need in filter(None, map(fleet.vector, needs[:SIZES_CONSIDERED])):
+        counts = _how_many(free, need)
+        stranded = np.minimum(stranded, free - np.outer(need, counts))
+        fits = int(counts.sum())
+    if not shape:
+        stranded = _spare_unrequested(fleet, stranded, free, {resource for need in needs for resource, _ in need})
+    resources = {
+        resource: ResourceUse(
+            offered=sum(host.offered.get(resource, 0) for host in alive),
+            used=sum(host.used.get(resource, 0) for host in alive),
+            free=int(free[index].sum()),
+            stranded=int(stranded[index].sum()),
+        )
+        for index, resource in enumerate(fleet.resources)
+    }
+    size = dict(shape.need) if shape else None
+    return Capacity(int(matching.sum()), free.shape[1], resources, size, fits if shape else None)
+
+
+def _how_many(free: Ints, need: Vector) -> Ints:
+    return np.asarray(np.min([free[index] // amount for index, amount in enumerate(need) if amount], axis=0))
+
+
+def _spare_unrequested(fleet: Fleet, stranded: Ints, free: Ints, requested: set[str]) -> Ints:
+    """A resource that nobody has asked for lately is stranded only on hosts that have no CPU or memory left."""
+    unrequested = np.array([resource not in requested for resource in fleet.resources])
+    return np.where(unrequested[:, None], free * (free[:2] == 0).any(axis=0), stranded)

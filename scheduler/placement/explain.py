@@ -1,0 +1,94 @@
+"""`vm explain`: what each rule does to the hosts that a VM could use."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from scheduler.models.answers import Explanation, Miss
+from scheduler.models.records import Vm
+from scheduler.models.shapes import SetRule, Shape, describe_selector, unmatched
+from scheduler.models.states import VmState
+from scheduler.models.views import SetCounts
+from scheduler.placement.diagnosis import describe_rule, shortfall
+from scheduler.placement.fleet import Fleet
+from scheduler.placement.ranking import Ints, Mask
+from scheduler.placement.sets import Members, Sets
+from scheduler.placement.view import View
+
+NEAREST_MISSES = 3
+
+
+def explain(view: View, vm: Vm, counts: Mapping[str, SetCounts]) -> Explanation:
+    """A placed VM is judged as if it had yet to be placed, with its own room free."""
+    fleet, shape = view.fleet, vm.shape()
+    sets = Sets(fleet, counts).of(vm.tenant, shape)
+    free, unheld = fleet.free.copy(), fleet.unheld().copy()
+    row = fleet.row_of.get(vm.host or "")
+    hold = next((hold for hold in view.holds.values() if hold.vm == vm.id), None)
+    if hold and hold.host in fleet.row_of:
+        unheld[:, fleet.row_of[hold.host]] = free[:, fleet.row_of[hold.host]]
+    if row is not None:
+        unheld[:, row] = free[:, row] = free[:, row] + (fleet.vector(shape.need) or 0)
+        for _, members in sets:
+            members.count(row, -1)
+
+    availability, rules = dict(_availability(view)), dict(_hard_rules(fleet, shape, sets))
+    room = {resource.removesuffix("_mib"): fleet.covers(free, ((resource, amount),)) for resource, amount in shape.need}
+    held = {"held for another VM": fleet.covers(unheld, shape.need) | ~fleet.covers(free, shape.need)}
+    left, removed = np.ones(len(fleet), bool), {}
+    for step, passing in (availability | rules | room | held).items():
+        count = int((left & ~passing).sum())
+        if count or step in rules or step in room:
+            removed[step] = count
+        left &= passing
+
+    answer = Explanation(
+        vm.name, vm.tenant, vm.state, vm.host, vm.reason, len(fleet), removed, int(left.sum()), hold=hold
+    )
+    if row is not None:
+        answer.rules = {step: bool(passing[row]) for step, passing in rules.items()} | _soft_rules(
+            fleet, shape, sets, row
+        )
+    elif vm.state is not VmState.STOPPED:
+        answer.nearest_misses = _nearest_misses(fleet, shape, free, availability | rules | held, left)
+    return answer
+
+
+def _availability(view: View) -> Iterator[tuple[str, Mask]]:
+    hosts = view.fleet.hosts
+    yield "dead", np.array([not host.dead for host in hosts], bool)
+    yield "cordoned", np.array([not host.cordoned for host in hosts], bool)
+    yield "silent", np.array([not (host.late and view.guard) for host in hosts], bool)
+
+
+def _hard_rules(fleet: Fleet, shape: Shape, sets: Sequence[tuple[SetRule, Members]]) -> Iterator[tuple[str, Mask]]:
+    for item in shape.require:
+        yield f"require {describe_selector((item,))}", fleet.matching((item,))
+    for rule, members in sets:
+        if not rule.soft:
+            yield describe_rule(rule), members.allows(rule)
+
+
+def _soft_rules(fleet: Fleet, shape: Shape, sets: Sequence[tuple[SetRule, Members]], row: int) -> dict[str, bool]:
+    host = fleet.hosts[row]
+    missed = set(unmatched(shape.prefer, host.labels, host.name))
+    preferences = {f"prefer {describe_selector((item,))}": item[0] not in missed for item in shape.prefer}
+    return preferences | {describe_rule(rule): bool(members.allows(rule)[row]) for rule, members in sets if rule.soft}
+
+
+def _nearest_misses(fleet: Fleet, shape: Shape, free: Ints, steps: Mapping[str, Mask], fitting: Mask) -> list[Miss]:
+    """Hosts that fail the fewest steps, and among those the ones that are least short."""
+    broken = np.sum([~passing for passing in steps.values()], axis=0)
+    misses = []
+    for row in np.lexsort((shortfall(fleet, shape.need), broken, fitting))[:NEAREST_MISSES].tolist():
+        if not fitting[row]:
+            has = dict(zip(fleet.resources, free[:, row].tolist(), strict=True))
+            short = {
+                resource: amount - has.get(resource, 0)
+                for resource, amount in shape.need
+                if amount > has.get(resource, 0)
+            }
+            misses.append(
+                Miss(fleet.hosts[row].name, short, [step for step, passing in steps.items() if not passing[row]])
+            )
+    return misses

@@ -1,0 +1,57 @@
+"""One pass, as a function: from a view and the front of the queues to a plan, which it books in the view."""
+
+from scheduler.models.shapes import Request
+from scheduler.models.views import Line, Plan, Work
+from scheduler.placement.booker import Booker
+from scheduler.placement.diagnosis import Blocker, quota_blocker
+from scheduler.placement.gangs import book_gang
+from scheduler.placement.order import Turns
+from scheduler.placement.tenants import weighted_share
+from scheduler.placement.view import View
+
+
+class Planner:
+    def __init__(self, view: View, work: Work) -> None:
+        self._view, self._lines = view, work.lines
+        self.booker = Booker(view, work)
+        self._plan = Plan(more=work.more)
+        # By lot. Room only shrinks during a pass, so a lot that is blocked stays blocked.
+        self.blockers: dict[str, Blocker] = {}
+
+    def plan(self) -> Plan:
+        view, total = self._view, self.booker.fleet.total
+        turns = Turns(self._lines, lambda tenant: weighted_share(view.tenant(tenant), total), self.blockers)
+        for line, request in turns:
+            if line.gang:
+                self._plan_gang(line)
+            else:
+                self._plan_vm(request)
+        self._plan.more |= turns.cut_short
+        self._plan.reasons = {lot: blocker.reason for lot, blocker in self.blockers.items()}
+        return self._plan
+
+    def _plan_vm(self, request: Request) -> None:
+        view, booker, need = self._view, self.booker, request.shape.need
+        if not request.lot and not request.rank.recovering and view.learn(need):
+            self._plan.mix = view.mix.published
+        if not (self.blockers and request.lot_id() in self.blockers):
+            blocker = quota_blocker(view.tenant(request.tenant), need)
+            row = None if blocker else booker.choose_minding_holds(request)
+            if row is not None:
+                booker.book(request, row)
+                self._plan.steps.append((request.id, booker.fleet.hosts[row].name))
+                return
+            self.blockers[request.lot_id()] = blocker or booker.diagnose(request)
+        if not request.lot:
+            self._plan.parked.append(request)
+
+    def _plan_gang(self, line: Line) -> None:
+        assert line.lot
+        outcome = book_gang(self.booker, line.requests)
+        if isinstance(outcome, Blocker):
+            self.blockers[line.lot] = outcome
+            if not self._view.backlog.lots[line.lot].reason:
+                self._plan.parked += line.requests
+        else:
+            hosts = self.booker.fleet.hosts
+            self._plan.steps.append((line.lot, [(request.id, hosts[row].name) for request, row in outcome]))

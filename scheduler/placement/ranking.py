@@ -1,0 +1,31 @@
+"""A host's standing for a VM is one int64, lowest best, so that a choice is one addition and one argmin.
+
+From the top bit down: ruled out | late | soft set rules | preferences missed | the policy's score | row.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+ROW_MASK = 2**20 - 1
+SCORE_LIMIT = 4095
+_SCORE_STEPS = 2**16
+MISSED_PREFERENCE = 2**49
+CROWDED = 2**54
+MOST_CROWDING = 15
+LATE = 2**59
+# Up to seven of these can be added without overflow.
+RULED_OUT = 2**60
+
+
+def score_bits(scores: Floats) -> Ints:
+    """`scores` lie within ±SCORE_LIMIT."""
+    return ((scores + SCORE_LIMIT) * _SCORE_STEPS + 0.5).astype(np.int64) << 20
+
+
+def best_row(standings: Ints) -> int | None:
+    best: int = standings.item(standings.argmin())
+    return best & ROW_MASK if best < RULED_OUT else None

@@ -1,0 +1,103 @@
+"""`apart` and `together`: where a set's members are, and what that means for the next one."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from scheduler.models.shapes import BY_HOST, SetRule, Shape, label_values
+from scheduler.models.views import SetCounts
+from scheduler.placement.fleet import Fleet
+from scheduler.placement.ranking import CROWDED, MOST_CROWDING, RULED_OUT, Floats, Ints, Mask
+
+# Above this many domains, a set keeps an array by row, which is cheaper than a step for each domain.
+_FEW_DOMAINS = 12
+
+
+class Members:
+    """The placed members of one set, counted under each value of its label."""
+
+    def __init__(self, fleet: Fleet, by: str, counts: SetCounts) -> None:
+        self._fleet, self._by, self.counts = fleet, by, counts
+        self._by_row: Ints | None = None
+
+    def count(self, row: int, change: int) -> None:
+        host = self._fleet.hosts[row]
+        for value in label_values(host.labels, self._by, host.name):
+            self.counts[value] = self.counts.get(value, 0) + change
+            if self.counts[value] <= 0:
+                del self.counts[value]
+            if self._by_row is not None:
+                self._by_row[self._fleet.rows_in(self._by, value)] += change
+
+    def neighbours(self) -> Ints:
+        """For each host, how many members share a value with it."""
+        if self._by_row is not None:
+            return self._by_row
+        by_row = np.zeros(len(self._fleet), np.int64)
+        for value, count in self.counts.items():
+            by_row[self._fleet.rows_in(self._by, value)] += count
+        if len(self.counts) > _FEW_DOMAINS:
+            self._by_row = by_row
+        return by_row
+
+    def home(self) -> Mask:
+        """The hosts that are where most members are."""
+        most = max(self.counts.values())
+        return self._fleet.matching(((self._by, tuple(v for v, count in self.counts.items() if count == most)),))
+
+    def allows(self, rule: SetRule) -> Mask:
+        """Which hosts keep the rule."""
+        labelled = self._fleet.labelled(self._by)
+        if not self.counts:
+            return labelled
+        return labelled & (self.neighbours() == 0) if rule.kind == "apart" else self.home()
+
+    def weigh(self, rule: SetRule, standings: Ints) -> None:
+        """Worsens, in place, the standing of each host that would break the rule.
+
+        Under a hard rule, the caller has ruled out the hosts without the label.
+        """
+        if rule.soft and rule.kind == "together":
+            standings += ~self.allows(rule) * (CROWDED * MOST_CROWDING)
+        elif rule.soft:
+            # Measured from the emptiest domain, so that a large set goes on spreading evenly.
+            neighbours, labelled = self.neighbours(), self._fleet.labelled(self._by)
+            fewest = neighbours.min(where=labelled & (standings < RULED_OUT), initial=2**31)
+            standings += np.where(labelled, np.clip(neighbours - fewest, 0, MOST_CROWDING), MOST_CROWDING) * CROWDED
+        elif rule.kind == "apart" and len(self.counts) <= _FEW_DOMAINS:
+            for value in self.counts:
+                standings[self._fleet.rows_in(self._by, value)] = RULED_OUT
+        elif self.counts:
+            standings[~self.allows(rule)] = RULED_OUT
+
+
+class Sets:
+    """The sets that one pass deals with. It takes over the counts that it is given."""
+
+    def __init__(self, fleet: Fleet, counts: Mapping[str, SetCounts]) -> None:
+        self._fleet, self._counts = fleet, counts
+        self._members: dict[str, Members] = {}
+
+    def of(self, tenant: str, shape: Shape) -> list[tuple[SetRule, Members]]:
+        found = []
+        for rule in shape.set_rules:
+            set_id = rule.set_id(tenant)
+            if set_id not in self._members:
+                self._members[set_id] = Members(self._fleet, rule.by, self._counts.get(set_id, {}))
+            found.append((rule, self._members[set_id]))
+        return found
+
+
+def roomy_domains(fleet: Fleet, by: str, usable: Mask, fits: Floats, wanted: float) -> Mask:
+    """Where a `together` set should begin: in a domain with room for all `wanted` members, else in the roomiest.
+
+    `fits` is how many members each host could take, and `usable` says where the first one may go.
+    """
+    if by == BY_HOST:
+        return usable & (fits >= min(wanted, fits[usable].max()))
+    rows, domain_of = fleet.domain_table(by)
+    room = np.bincount(domain_of, fits[rows])
+    room[np.bincount(domain_of, usable[rows]) == 0] = -1
+    roomy = np.zeros(len(fleet), bool)
+    roomy[rows[room[domain_of] >= min(wanted, room.max())]] = True
+    return usable & roomy

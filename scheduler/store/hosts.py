@@ -1,0 +1,91 @@
+"""Hosts and tenants: what there is to give out, and to whom."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from scheduler.models import limits
+from scheduler.models.errors import ConflictError, InvalidRequestError, host_not_found
+from scheduler.models.records import Host
+from scheduler.models.specs import HostSpec, TenantSpec
+from scheduler.store import codec, keys
+from scheduler.store.connection import Connection, chunks
+
+BATCH = 400
+
+
+class HostStore:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def check_limits(self, specs: Sequence[HostSpec]) -> None:
+        stored_resources, stored_hosts = self._connection.exchange(("HKEYS", keys.RESOURCES), ("ZCARD", keys.HOSTS))
+        resources = {name.decode() for name in stored_resources}.union(*(spec.amounts() for spec in specs))
+        if len(resources) > limits.FLEET_RESOURCES:
+            raise InvalidRequestError(f"resources: the fleet would have more than {limits.FLEET_RESOURCES} kinds")
+        if stored_hosts + len(specs) > limits.HOSTS:
+            new_hosts = self.get_many([spec.name for spec in specs]).count(None)
+            if stored_hosts + new_hosts > limits.HOSTS:
+                raise InvalidRequestError(f"hosts: the fleet would have more than {limits.HOSTS:,}")
+
+    def put(self, specs: Sequence[HostSpec]) -> Iterator[list[str]]:
+        """Yields, for each batch, whether each host was "added", "changed" or "unchanged"."""
+        for batch in chunks(specs, BATCH):
+            yield self._connection.run("put_hosts", [codec.encode_host(spec) for spec in batch])
+
+    def put_tenants(self, specs: Sequence[TenantSpec]) -> None:
+        for batch in chunks(specs, BATCH):
+            rows = [{"name": spec.name, "weight": str(spec.weight), "quota": spec.quota} for spec in batch]
+            self._connection.run("put_tenants", rows)
+
+    def get_many(self, names: Sequence[str]) -> list[Host | None]:
+        hosts = []
+        for batch in chunks(names, BATCH):
+            reply = self._connection.run("read_hosts", batch)
+            hosts += [
+                codec.decode_host(name, codec.pairs(flat), vms, heartbeat, guard=bool(reply["guard"])) if flat else None
+                for name, (flat, vms, heartbeat) in zip(batch, reply["hosts"], strict=True)
+            ]
+        return hosts
+
+    def all(self) -> Iterator[Host]:
+        start = b"-"
+        while names := self._connection.command("ZRANGE", keys.HOSTS, start, "+", "BYLEX", "LIMIT", 0, BATCH):
+            yield from filter(None, self.get_many([name.decode() for name in names]))
+            start = b"(" + names[-1]
+
+    def watched(self, names: Sequence[str]) -> set[str]:
+        """Those of the hosts that send heartbeats and are not dead."""
+        return {host.name for host in self.get_many(names) if host and host.last_heartbeat_ms and host.state != "dead"}
+
+    def heartbeat(self, names: Sequence[str]) -> list[str]:
+        """Returns the hosts that were dead."""
+        return [name for batch in chunks(names, BATCH) for name in self._change("heartbeat", batch)["revived"]]
+
+    def cordon(self, name: str, *, cordoned: bool) -> None:
+        self._change("cordon", {"name": name, "cordoned": cordoned})
+
+    def fence(self, names: Sequence[str]) -> None:
+        self._change("fence", names)
+
+    def remove(self, name: str, request_id: str) -> None:
+        reply = self._change("remove_host", {"name": name, "request": request_id})
+        if reply.get("refused") == "in_use":
+            raise ConflictError(
+                f"host {name!r} holds {reply['detail']} VMs; delete them, or power it off and run `berth host fence`"
+            )
+
+    def settle(self) -> Counter[str]:
+        """Deals with the VMs of every host that has died or come back, and counts their fates."""
+        fates: Counter[str] = Counter()
+        while True:
+            reply = self._connection.run("settle", {"batch": BATCH})
+            fates.update(reply["fates"])
+            if not reply["more"]:
+                return fates
+
+    def _change(self, script: str, args: object) -> dict[str, Any]:
+        reply: dict[str, Any] = self._connection.run(script, args)
+        if reply.get("refused") == "not_found":
+            raise host_not_found(reply["detail"])
+        return reply

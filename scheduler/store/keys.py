@@ -1,0 +1,46 @@
+"""The key layout. Scripts write `K.vm` for `VM`, and get the text when they are loaded.
+
+A name that ends in a colon is a prefix. A VM's id is "tenant/name".
+"""
+
+FORMAT = 1
+PREFIX = f"berth:{FORMAT}:"
+
+META = PREFIX + "meta"  # hash: counters, and the state of the sweep
+
+VM = PREFIX + "vm:"  # hash, with its log in the fields log:0 to log:19
+STATE = PREFIX + "state:"  # sorted set of VM ids for each state, in name order
+DEADLINES = PREFIX + "deadlines"  # sorted set of pending VM ids by deadline
+REQUESTS = PREFIX + "requests"  # sorted set of the request ids seen, by time
+
+HOST = PREFIX + "host:"  # hash, with offered:RESOURCE and used:RESOURCE
+HOSTS = PREFIX + "hosts"  # sorted set of host names, in name order
+RESERVED = PREFIX + "reserved:"  # set of the VM ids that hold a reservation on a host
+RESOURCES = PREFIX + "resources"  # hash: how many hosts offer each resource
+HEARTBEATS = PREFIX + "heartbeats"  # sorted set of watched hosts by last heartbeat
+LATE = PREFIX + "late"  # the same, for those that have been silent for half the timeout
+UNSETTLED = PREFIX + "unsettled"  # hash: hosts that died or came back, with how far their VMs are dealt with
+
+TENANT = PREFIX + "tenant:"  # hash, with quota:RESOURCE and used:RESOURCE
+SET = PREFIX + "set:"  # hash for each apart or together set: placed members by label value
+MEMBERS = PREFIX + "members:"  # set of the VM ids of each such set, placed or not
+SET_LABELS = PREFIX + "set_labels"  # hash: the label that each set goes by
+
+# A queue is a sorted set: the score is the urgency, the member is 12 hex digits of arrival and the VM's id.
+READY = PREFIX + "ready:"  # queue of each tenant's VMs that no pass has seen yet
+READY_TENANTS = PREFIX + "ready_tenants"  # sorted set of tenants that have such VMs, by when they were last served
+PARKED = PREFIX + "parked:"  # queue of each lot
+LOT = PREFIX + "lot:"  # hash: a lot's tenant, shape and reason
+LOTS = PREFIX + "lots"  # set of lot ids
+HOLDS = PREFIX + "holds"  # hash: JSON of the room held for a lot
+MIX = PREFIX + "mix"  # JSON of the recent request sizes
+
+CHANGES = PREFIX + "changes"  # sorted set of what views must read again, by change number
+TOMBSTONES = PREFIX + "tombstones"  # list of the entries of CHANGES that may be trimmed
+
+PLACER = PREFIX + "placer"  # advisory lease of the worker that is running passes
+DOORBELL = PREFIX + "doorbell"  # list on which that worker blocks
+REPLY = PREFIX + "reply:"  # list on which a caller waits for its VMs
+TICK = PREFIX + "tick:"  # present while a periodic task need not be sent again
+PULSES = PREFIX + "pulses"  # hash: when each process last made progress
+SET_ASIDE = PREFIX + "set_aside"  # list of the latest messages that could not be handled

@@ -1,0 +1,108 @@
+#!lua
+-- commit.lua: reserve capacity for the placements that a pass proposes, and park the VMs that did not fit.
+-- Args     token, policy, mix, steps: {VM id, host} or {a gang's lot, a list of those},
+--          reasons: lot -> text, parked: {VM id, lot, need, rules, recovering}
+-- Returns  placed, and refused: how many were NO_ROOM, OVER_QUOTA, RULE_BROKEN, HOST_DOWN or GONE
+-- Replay   a VM that is no longer pending is GONE, and nothing is written for it
+--#include rules
+--#include queue
+local placed, refused = 0, {}
+
+local function note_refusal(why, host_name, vm_id)
+  refused[why] = (refused[why] or 0) + 1
+  -- The proposer has booked this placement in its view; make it read the truth.
+  if get_host(host_name) then touch('h:' .. host_name) else bury('h:' .. host_name) end
+  bury('t:' .. tenant_of(vm_id))
+end
+
+-- Charges the host and returns the VM, or returns false and why not.
+local function try(vm_id, host_name, gang)
+  local vm = load_vm(vm_id)
+  if not vm or vm.state ~= 'pending' or (is_gang(vm.lot) and vm.lot or nil) ~= gang then return false, 'GONE' end
+  if is_overdue(vm) then
+    expire(vm)
+    return false, 'GONE'
+  end
+  local host = get_host(host_name)
+  local why = objection(vm, host)
+  if why then return false, why end
+  charge(vm, host, 1)
+  return vm
+end
+
+local function place(vm, host_name)
+  placed = placed + 1
+  end_wait(vm)
+  put(vm, 'host', host_name)
+  put(vm, 'token', args.token .. placed)
+  move(vm, 'scheduled', 'placed', 'on ' .. host_name .. ' by ' .. args.policy)
+  call('SADD', K.reserved .. host_name, vm.id)
+  answer(vm)
+  save(vm)
+end
+
+local function place_gang(lot, placements)
+  local vms, why = {}, call('ZCARD', K.parked .. lot) ~= #placements and 'GONE'
+  while not why and #vms < #placements do
+    local placement, vm = placements[#vms + 1], nil
+    vm, why = try(placement[1], placement[2], lot)
+    if vm then vms[#vms + 1] = vm end
+  end
+  for index, placement in ipairs(placements) do
+    if not why then
+      place(vms[index], placement[2])
+    else
+      if vms[index] then charge(vms[index], get_host(placement[2]), -1) end
+      note_refusal(why, placement[2], placement[1])
+    end
+  end
+end
+
+local reasoned = {}
+
+local function give_reason(lot)
+  if reasoned[lot] then return end
+  reasoned[lot] = true
+  if call('HGET', K.lot .. lot, 'reason') ~= args.reasons[lot] then
+    call('HSET', K.lot .. lot, 'reason', args.reasons[lot])
+    touch('l:' .. lot)
+  end
+end
+
+local function park(vm_id, lot, need, rules, recovering)
+  local vm = load_vm(vm_id)
+  if not vm or vm.state ~= 'pending' then return end
+  if vm.lot ~= lot then
+    -- It may have been resized, or deleted and made again, since the pass read it.
+    if vm.lot or vm.need ~= need or vm.rules ~= rules or (vm.recovering ~= false) ~= recovering then return end
+    dequeue(vm)
+    enqueue(vm, lot)
+  end
+  give_reason(lot)
+  log(vm, 'waiting', string.match(args.reasons[lot], '^[^:]*'))
+  answer(vm)
+  save(vm)
+end
+
+-- Gangs and single VMs come in the order in which they were planned, because a later one may rely on an earlier.
+for _, step in ipairs(args.steps) do
+  if type(step[2]) == 'table' then
+    place_gang(step[1], step[2])
+  else
+    local vm, why = try(step[1], step[2])
+    if vm then place(vm, step[2]) else note_refusal(why, step[2], step[1]) end
+  end
+end
+
+-- After a refusal, the room that seemed taken may be free, so "does not fit" is not to be trusted.
+if next(refused) == nil then
+  for _, item in ipairs(args.parked) do park(unpack(item)) end
+  for lot in pairs(args.reasons) do
+    if call('EXISTS', K.parked .. lot) == 1 then give_reason(lot) end
+  end
+end
+if args.mix then
+  call('SET', K.mix, args.mix)
+  touch('mix')
+end
+return finish({placed = placed, refused = refused})

@@ -1,0 +1,12 @@
+#!lua flags=allow-oom
+-- cordon.lua: close a host to new VMs, or open it again.
+-- Args     name, cordoned
+-- Refuses  not_found
+--#include changes
+--#include wake
+local key = K.host .. args.name
+if call('EXISTS', key) == 0 then return refuse('not_found', args.name) end
+if args.cordoned then call('HSET', key, 'cordoned', '1') else call('HDEL', key, 'cordoned') end
+touch('h:' .. args.name)
+wake_if_any_wait()
+return finish({})

@@ -1,0 +1,27 @@
+#!lua flags=allow-oom
+-- heartbeat.lua: note that hosts are alive. A host is watched from its first heartbeat.
+-- Args     names
+-- Returns  revived: those that were dead
+-- Refuses  not_found (the name)
+--#include changes
+--#include wake
+local flags, revived = {}, {}
+for index, name in ipairs(args) do
+  flags[index] = call('HMGET', K.host .. name, 'serial', 'late', 'dead')
+  if not flags[index][1] then return refuse('not_found', name) end
+end
+for index, name in ipairs(args) do
+  local late, dead = flags[index][2], flags[index][3]
+  call('ZADD', K.heartbeats, now_digits, name)
+  if late or dead then
+    call('ZREM', K.late, name)
+    call('HDEL', K.host .. name, 'late', 'dead', 'fenced', 'last_heartbeat')
+    touch('h:' .. name)
+    wake_if_any_wait()
+  end
+  if dead then
+    call('HSET', K.unsettled, name, '0')
+    revived[#revived + 1] = name
+  end
+end
+return finish({revived = revived})

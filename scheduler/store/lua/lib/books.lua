@@ -1,0 +1,92 @@
+-- The usage of hosts, tenants and sets. Charges stay in memory until the script finishes, so they can be undone.
+--#include changes
+--#include wake
+--#include parse
+local hosts, tenants, sets = {}, {}, {}
+
+-- An account is a host's or a tenant's hash, with `used`: the amounts that this script has changed.
+local function account(cache, prefix, name)
+  local found = cache[name]
+  if not found then
+    found = {name = name, fields = hash(prefix .. name), used = {}}
+    cache[name] = found
+  end
+  return found
+end
+
+local function get_host(name)
+  local host = account(hosts, K.host, name)
+  return host.fields.serial and host
+end
+
+local function get_tenant(name)
+  return account(tenants, K.tenant, name)
+end
+
+local function used(owner, resource)
+  return owner.used[resource] or tonumber(owner.fields['used:' .. resource] or 0)
+end
+
+local function label_values(host, key)
+  if key == 'host' then return {host.name} end
+  host.labels = host.labels or cjson.decode(host.fields.labels)
+  local values = host.labels[key]
+  if type(values) == 'table' then return values end
+  return {values}
+end
+
+-- Returns this script's changes to a set's counts, by label value.
+local function set_changes(set_id)
+  sets[set_id] = sets[set_id] or {}
+  return sets[set_id]
+end
+
+local function count_in_sets(vm, host, sign)
+  for _, rule in ipairs(rules_of(vm).sets) do
+    local changes = set_changes(rule.id)
+    for _, value in ipairs(label_values(host, rule.by)) do changes[value] = (changes[value] or 0) + sign end
+  end
+end
+
+-- sign is 1 to reserve, -1 to release.
+local function charge(vm, host, sign)
+  local tenant = get_tenant(vm.tenant)
+  for resource, amount in pairs(need_of(vm)) do
+    host.used[resource] = used(host, resource) + sign * amount
+    tenant.used[resource] = used(tenant, resource) + sign * amount
+  end
+  tenant.used.vms = used(tenant, 'vms') + sign
+  if vm.rules then count_in_sets(vm, host, sign) end
+  if sign < 0 then wake_if_any_wait() end
+end
+
+local function write_usage(key, owner)
+  for resource, amount in pairs(owner.used) do
+    if amount == 0 then
+      call('HDEL', key, 'used:' .. resource)
+    else
+      call('HSET', key, 'used:' .. resource, digits(amount))
+    end
+  end
+  return next(owner.used) ~= nil
+end
+
+finishers[#finishers + 1] = function()
+  for name, host in pairs(hosts) do
+    if write_usage(K.host .. name, host) then touch('h:' .. name) end
+  end
+  for name, tenant in pairs(tenants) do
+    if write_usage(K.tenant .. name, tenant) then
+      -- A tenant that nobody declared goes with its last VM.
+      if tenant.used.vms == 0 and not tenant.fields.weight then bury('t:' .. name) else touch('t:' .. name) end
+    end
+  end
+  for set_id, changes in pairs(sets) do
+    for value, change in pairs(changes) do
+      if change ~= 0 and call('HINCRBY', K.set .. set_id, value, change) == 0 then
+        call('HDEL', K.set .. set_id, value)
+      end
+      if change < 0 and call('EXISTS', K.lots, K.ready_tenants) > 0 then bury('s:' .. set_id) end
+    end
+  end
+end

@@ -1,0 +1,22 @@
+-- Reads the front of queues, with the counts of the sets that those VMs belong to.
+--#include parse
+local work = {lines = {}, sets = {}, waiters = false}
+
+local function read_sets(vm)
+  for _, rule in ipairs(rules_of(vm).sets) do
+    work.sets[rule.id] = work.sets[rule.id] or call('HGETALL', K.set .. rule.id)
+  end
+end
+
+-- Adds {owner, rows, the member and score of the first VM left unread} to work.lines.
+local function read_line(owner, key, count)
+  local front, rows = call('ZRANGE', key, 0, count, 'WITHSCORES'), {}
+  for index = 1, math.min(#front, 2 * count), 2 do
+    local vm_id = string.sub(front[index], 13)
+    local fields = call('HMGET', K.vm .. vm_id, 'need', 'rules', 'waiter')
+    if fields[1] then rows[#rows + 1] = {front[index], front[index + 1], fields[1], fields[2]} end
+    if fields[2] then read_sets({tenant = tenant_of(vm_id), rules = fields[2]}) end
+    if fields[3] then work.waiters = true end
+  end
+  work.lines[#work.lines + 1] = {owner, rows, front[2 * count + 1] or false, front[2 * count + 2] or false}
+end

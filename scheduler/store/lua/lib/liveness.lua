@@ -1,0 +1,13 @@
+-- Declares a host dead. Its VMs are dealt with by settle.lua, a few at a time.
+--#include changes
+local function declare_dead(name)
+  local key = K.host .. name
+  local heartbeat = call('ZSCORE', K.late, name) or call('ZSCORE', K.heartbeats, name)
+  if heartbeat then call('HSET', key, 'last_heartbeat', heartbeat) end
+  call('ZREM', K.late, name)
+  call('ZREM', K.heartbeats, name)
+  call('HDEL', key, 'late')
+  call('HSET', key, 'dead', '1')
+  call('HSET', K.unsettled, name, '0')
+  touch('h:' .. name)
+end

@@ -1,0 +1,21 @@
+#!lua flags=allow-oom
+-- remove_host.lua: forget a host that holds no VM.
+-- Args     name, request
+-- Refuses  not_found; in_use (how many VMs)
+-- Replay   removes nothing
+--#include offers
+--#include request
+if was_seen(args.request) then return finish({}) end
+local host = get_host(args.name)
+if not host then return refuse('not_found', args.name) end
+local vms = call('SCARD', K.reserved .. args.name)
+if vms > 0 then return refuse('in_use', vms) end
+
+count_resources(host, -1)
+call('DEL', K.host .. args.name)
+for _, index in ipairs({K.hosts, K.heartbeats, K.late}) do call('ZREM', index, args.name) end
+call('HDEL', K.unsettled, args.name)
+bury('h:' .. args.name)
+remember(args.request)
+wake_if_any_wait()
+return finish({})

@@ -1,0 +1,7 @@
+#!lua flags=no-writes
+-- status.lua: the counters behind `berth status`, at one instant.
+--#include core
+local vms = {}
+for _, state in ipairs(C.states) do vms[state] = call('ZCARD', K.state .. state) end
+return cjson.encode({now = now, vms = vms, meta = hash(K.meta), pulses = hash(K.pulses),
+  watched = call('ZCARD', K.heartbeats) + call('ZCARD', K.late)})

@@ -1,0 +1,129 @@
+"""What a placement pass reads and writes."""
+
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from scheduler.models.records import Hold
+from scheduler.models.shapes import Rank, Request
+from scheduler.models.views import Changes, Line, Lot, Plan, SetCounts, Work
+from scheduler.store import codec, keys
+from scheduler.store.connection import Call, Command, Connection, chunks
+
+PAGE = 1000
+
+
+class Committed(NamedTuple):
+    placed: int
+    # By NO_ROOM, OVER_QUOTA, RULE_BROKEN, HOST_DOWN and GONE. Losing a race is no error: the pass runs again.
+    refused: dict[str, int]
+
+
+class PassStore:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def take_lease(self, token: str, duration_s: float, policy: str) -> bool:
+        return bool(
+            self._connection.run("take_lease", {"token": token, "ms": int(duration_s * 1000), "policy": policy})
+        )
+
+    def drop_lease(self, token: str, *, more: bool) -> None:
+        self._connection.run("drop_lease", {"token": token, "more": more})
+
+    def redrive(self) -> bool:
+        """Asks for a pass if any VM waits. Returns whether a worker is running passes already."""
+        return bool(self._connection.run("redrive"))
+
+    def is_leased(self) -> bool:
+        return bool(self._connection.command("EXISTS", keys.PLACER))
+
+    def refresh(self, cursor: tuple[str, int], *, batch: int = 0, wait_s: float = 0) -> tuple[Changes, Work]:
+        """The changes since the cursor and, as of the same instant, up to `batch` ready VMs.
+
+        With `wait_s`, first blocks until something asks for a pass, for at most that long.
+        """
+        changes = Changes(cursor)
+        before: list[Command] = [("BLPOP", keys.DOORBELL, wait_s)] if wait_s else []
+        floor = None
+        while True:
+            epoch, number = changes.cursor
+            args = {"epoch": epoch, "cursor": number, "floor": floor, "page": PAGE, "batch": batch}
+            feed = self._connection.exchange(*before, Call("refresh", args))[-1]
+            if feed["restarted"]:
+                changes = Changes(complete=True)
+            _add_entries(changes, feed)
+            if feed["caught_up"]:
+                return changes, _decode_work(feed["work"], None) if batch else Work()
+            before, floor = [], feed["floor"]
+
+    def read_lots(self, wanted: Sequence[tuple[Lot, int]]) -> Work:
+        """The first VMs of each lot, as many as given beside it."""
+        reply = self._connection.run("read_lots", [(lot.id, count) for lot, count in wanted])
+        return _decode_work(reply, {lot.id: lot for lot, _ in wanted})
+
+    def read_sets(self, set_ids: Iterable[str]) -> dict[str, SetCounts]:
+        sets = {}
+        for batch in chunks(list(set_ids), PAGE):
+            replies = self._connection.exchange(*[("HGETALL", keys.SET + set_id) for set_id in batch])
+            for set_id, flat in zip(batch, replies, strict=True):
+                sets[set_id] = {value.decode(): int(count) for value, count in codec.pairs(flat).items()}
+        return sets
+
+    def commit(self, plan: Plan, policy: str) -> Committed:
+        args = {
+            "token": secrets.token_urlsafe(12),
+            "policy": policy,
+            "steps": plan.steps,
+            "parked": [_encode_parking(request) for request in plan.parked],
+            "reasons": plan.reasons,
+            "mix": plan.mix is not None and codec.encode_mix(plan.mix),
+        }
+        return Committed(**self._connection.run("commit", args))
+
+    def put_holds(self, ended: Sequence[str], begun: Sequence[Hold]) -> None:
+        self._connection.run("put_holds", {"ended": ended, "begun": [codec.dumps(hold) for hold in begun]})
+
+    def count_ahead(self, request: Request, lots: Sequence[str]) -> int:
+        """How many VMs in the tenant's ready queue and in the given lots come before this one."""
+        queues = [keys.READY + request.tenant, *(keys.PARKED + lot for lot in lots)]
+        place = {"score": str(request.rank.urgency), "arrival": request.rank.arrival}
+        return sum(self._connection.run("count_ahead", {"queues": batch, **place}) for batch in chunks(queues, 200))
+
+
+def _encode_parking(request: Request) -> tuple[str, str, str, str | bool, bool]:
+    need, rules = codec.encode_amounts(request.shape.need), request.shape.rules()
+    return request.id, request.lot_id(), need, bool(rules) and codec.dumps(rules), request.rank.recovering
+
+
+def _add_entries(changes: Changes, feed: Mapping[str, Any]) -> None:
+    changes.cursor = feed["epoch"], feed["cursor"]
+    changes.now_ms, changes.guard, changes.policy = feed["now"], bool(feed["guard"]), feed["policy"] or None
+    for entry, record in feed["entries"]:
+        kind, _, name = entry.partition(":")
+        match kind:
+            case "h":
+                changes.hosts[name] = codec.decode_host_view(name, codec.pairs(record)) if record else None
+            case "t":
+                changes.tenants[name] = codec.decode_tenant(name, codec.pairs(record)) if record else None
+            case "l":
+                changes.lots[name] = codec.decode_lot(name, record) if record else None
+            case "s":
+                changes.eased_sets.add(name)
+            case "holds":
+                changes.holds = codec.decode_holds(record)
+            case "mix":
+                changes.mix = codec.decode_mix(record)
+
+
+def _decode_work(reply: Mapping[str, Any], lots: Mapping[str, Lot] | None) -> Work:
+    work = Work(more=reply.get("more", False), awaited=reply["waiters"])
+    for owner, rows, next_member, next_score in reply["lines"]:
+        next_rank: Rank | None = codec.decode_rank(next_member, next_score) if next_member else None
+        lot = lots[owner] if lots else None
+        tenant, lot_name = (lot.tenant, lot.id) if lot else (owner, None)
+        requests = [codec.decode_request(tenant, lot_name, row) for row in rows]
+        work.lines.append(Line(tenant, requests, next_rank, lot_name, gang=bool(lot and lot.gang)))
+    for set_id, flat in reply["sets"].items():
+        work.sets[set_id] = {value: int(count) for value, count in codec.pairs(flat).items()}
+    return work

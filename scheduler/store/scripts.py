@@ -1,0 +1,70 @@
+"""Builds each Lua script from its file, its includes and the tables that Python defines."""
+
+import re
+from functools import cache
+from hashlib import sha1
+from pathlib import Path
+from typing import NamedTuple
+
+import orjson
+
+from scheduler.models import limits, queues
+from scheduler.models.shapes import RECOVERY_URGENCY
+from scheduler.models.states import MASS_FAILURE_HOSTS, TRANSITIONS, Storage, VmState, fate_on_dead_host
+from scheduler.store import codec, keys
+
+_FOLDER = Path(__file__).with_name("lua")
+_INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
+_CONSTANT = re.compile(r"\b([KC])\.([a-z_]+)\b")
+
+# Scripts write `C.transitions` for these.
+_CONSTANTS = {
+    "transitions": {old: dict.fromkeys(sorted(new), True) for old, new in TRANSITIONS.items()},
+    "fates": {
+        f"{storage} {stopped} {fenced}".lower(): fate_on_dead_host(storage, stopped=stopped, fenced=fenced)
+        for storage in Storage
+        for stopped in (False, True)
+        for fenced in (False, True)
+    },
+    "mass_failure_hosts": MASS_FAILURE_HOSTS,
+    "states": list(VmState),
+    "spec_fields": codec.SPEC_FIELDS,
+    "vm_fields": codec.VM_FIELDS,
+    "log_entries": limits.LOG_ENTRIES,
+    "recovery_urgency": RECOVERY_URGENCY,
+    "placement_queue": queues.PLACEMENT,
+    "place_task": queues.PLACE_TASK,
+}
+
+
+class Script(NamedTuple):
+    source: str
+    sha: str
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"[{_literal(key)}]={_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "{" + ",".join(map(_literal, value)) + "}"
+    return orjson.dumps(value).decode()
+
+
+def _constant(match: re.Match[str]) -> str:
+    return _literal(getattr(keys, match[2].upper()) if match[1] == "K" else _CONSTANTS[match[2]])
+
+
+def _expand(path: Path, included: set[str]) -> str:
+    def include(match: re.Match[str]) -> str:
+        if match[1] in included:
+            return ""
+        included.add(match[1])
+        return _expand(_FOLDER / "lib" / f"{match[1]}.lua", included)
+
+    return _INCLUDE.sub(include, path.read_text(encoding="utf-8"))
+
+
+@cache
+def script(name: str) -> Script:
+    source = _CONSTANT.sub(_constant, _expand(_FOLDER / f"{name}.lua", set()))
+    return Script(source, sha1(source.encode(), usedforsecurity=False).hexdigest())

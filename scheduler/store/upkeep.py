@@ -1,0 +1,102 @@
+"""Periodic work, and signs of life from Berth's own processes."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from scheduler.models import queues
+from scheduler.store.connection import Connection
+
+BATCH = 400
+REQUEST_AGE_S = 24 * 3600
+MOST_REQUESTS = 500_000
+PULSE_AGE_S = 600
+SET_ASIDE_MESSAGES = 100
+SET_ASIDE_CHARACTERS = 64 * 1024
+
+
+@dataclass
+class Swept:
+    dead: list[str] = field(default_factory=list)
+    # "raised" or "lifted", if this sweep changed the mass-failure guard.
+    guard: str | None = None
+    # Every host was given a full timeout, after an outage or a jump of the clock.
+    grace: bool = False
+
+
+class Counters(NamedTuple):
+    vms: dict[str, int]
+    watched_hosts: int
+    sweep_age_s: float | None
+    pulse_ages_s: dict[str, float]
+    set_aside: int
+
+
+class UpkeepStore:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def server_info(self, section: str) -> dict[str, str]:
+        return dict(re.findall(r"^(\w+):(.*?)\r$", self._connection.command("INFO", section).decode(), re.MULTILINE))
+
+    def sweep(self, timeout_s: float, outage_s: float) -> Swept:
+        args = {
+            "timeout_ms": int(timeout_s * 1000),
+            "outage_ms": int(outage_s * 1000),
+            "server": self.server_info("server").get("run_id", ""),
+            "batch": BATCH,
+        }
+        swept = Swept()
+        while True:
+            reply = self._connection.run("sweep", args)
+            swept.dead += reply["dead"]
+            swept.guard = reply["guard"] or swept.guard
+            swept.grace |= reply["grace"]
+            if not reply["more"]:
+                return swept
+
+    def expire(self) -> int:
+        """Fails the VMs that are pending past their deadline, and returns how many."""
+        total = 0
+        while failed := self._connection.run("expire", {"batch": BATCH}):
+            total += failed
+        return total
+
+    def forget(self) -> None:
+        args = {
+            "request_age_ms": REQUEST_AGE_S * 1000,
+            "most_requests": MOST_REQUESTS,
+            "pulse_age_ms": PULSE_AGE_S * 1000,
+            "batch": 10 * BATCH,
+        }
+        while self._connection.run("forget", args):
+            pass
+
+    def claim_tick(self, task: str, queue: str, interval_s: float) -> bool:
+        # A little under the interval, so that the beat that claimed it gets the next one too.
+        args = {"task": task, "queue": queue, "ms": max(1, int(interval_s * 800)), "backlog": 10}
+        return bool(self._connection.run("claim_tick", args))
+
+    def pulse(self, process: str) -> None:
+        self._connection.run("pulse", process)
+
+    def probe(self, workers: Sequence[str]) -> dict[str, str]:
+        """Sends each worker a task that makes it pulse. Returns the latest pulse of every process."""
+        args = {"queues": [queues.probe_queue(worker) for worker in workers], "task": queues.PROBE_TASK}
+        return dict(self._connection.run("probe", args))
+
+    def set_aside(self, text: str) -> None:
+        printable = text[:SET_ASIDE_CHARACTERS].encode(errors="backslashreplace").decode()
+        self._connection.run("set_aside", {"text": printable, "kept": SET_ASIDE_MESSAGES})
+
+    def counters(self) -> Counters:
+        reply = self._connection.run("status")
+        meta, now_ms = reply["meta"], reply["now"]
+        return Counters(
+            vms=reply["vms"],
+            watched_hosts=reply["watched"],
+            sweep_age_s=(now_ms - int(meta["swept"])) / 1000 if "swept" in meta else None,
+            pulse_ages_s={name: (now_ms - int(at)) / 1000 for name, at in sorted(reply["pulses"].items())},
+            set_aside=int(meta.get("set_aside", 0)),
+        )

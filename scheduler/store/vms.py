@@ -1,0 +1,162 @@
+"""VMs: storing requests, reading them back, and the changes that callers ask for."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import orjson
+
+from scheduler.models.errors import BerthError, ConflictError, NoCapacityError, OverQuotaError, vm_not_found
+from scheduler.models.records import LogEntry, Vm
+from scheduler.models.shapes import Request
+from scheduler.models.specs import VmSpec
+from scheduler.models.states import VmState
+from scheduler.store import codec, keys
+from scheduler.store.connection import Connection, chunks
+
+BATCH = 500
+
+# A VM's id and its hash fields.
+Stored = tuple[str, dict[str, Any]]
+
+_FIELD_NAMES = {"need": "size", "deadline_ms": "deadline"}
+_ANSWER_FIELDS = ("state", "host", "token", "since", "reason", "lot_reason")
+
+
+def conflict(vm_id: str, field: str) -> ConflictError:
+    tenant, _, name = vm_id.partition("/")
+    return ConflictError(
+        f"tenant {tenant!r} has a VM {name!r} that differs in its {_FIELD_NAMES.get(field, field)}; "
+        "choose another name, or delete that VM first"
+    )
+
+
+def set_label_conflict(vm_id: str, kind: str, label: str) -> ConflictError:
+    name = vm_id.partition("/")[2]
+    return ConflictError(f"VM {name!r}: {kind}.by must be {label!r}, as for the other VMs of that set")
+
+
+def no_room_to_grow(name: str, host: str, resource: str) -> NoCapacityError:
+    return NoCapacityError(f"VM {name!r} cannot grow: its host {host} has too little {resource.removesuffix('_mib')}")
+
+
+def no_quota_to_grow(name: str, resource: str) -> OverQuotaError:
+    return OverQuotaError(f"VM {name!r} cannot grow: its tenant would pass its {resource.removesuffix('_mib')} quota")
+
+
+class VmStore:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def check(self, vms: Sequence[Stored], request_id: str) -> None:
+        """Raises what `submit` would, and writes nothing."""
+        self._submit(vms, {"request": request_id, "check_only": True})
+
+    def submit(
+        self, vms: Sequence[Stored], request_id: str, *, waiter: str | None, gang: bool
+    ) -> list[dict[str, Any] | None]:
+        """Stores the new VMs, all or none. Returns the fields of each; None for one that a replay finds deleted."""
+        args = {"request": request_id, "waiter": waiter or False, "gang": gang and f"gang-{request_id}"}
+        reply = self._submit(vms, args)
+        new = {"state": "pending", "created": reply["now"], "since": reply["now"], "awaited": True}
+        results: list[dict[str, Any] | None] = [fields | new for _, fields in vms]
+        for index, row in reply["known"]:
+            results[index] = codec.vm_fields(row) if row else None
+        return results
+
+    def _submit(self, vms: Sequence[Stored], args: Mapping[str, object]) -> dict[str, Any]:
+        reply: dict[str, Any] = self._connection.run("submit", {**args, "vms": vms})
+        match reply.get("refused"), reply.get("detail"):
+            case "conflict", [index, field]:
+                raise conflict(vms[index][0], field)
+            case "set_label", [index, kind, label]:
+                raise set_label_conflict(vms[index][0], kind, label)
+        return reply
+
+    def answers(self, waiter: str, timeout_s: float) -> Iterator[Stored]:
+        """Blocks until passes have settled some of the waiter's VMs, and gives the fields that changed."""
+        popped = self._connection.command("BLMPOP", timeout_s, 1, keys.REPLY + waiter, "LEFT", "COUNT", 20)
+        for text in popped[1] if popped else ():
+            for vm_id, *values in orjson.loads(text):
+                fields = dict(zip(_ANSWER_FIELDS, values, strict=True))
+                if not fields["since"]:
+                    del fields["since"]
+                yield vm_id, fields
+
+    def fields(self, ids: Sequence[str]) -> Iterator[dict[str, Any] | None]:
+        for batch in chunks(ids, BATCH):
+            yield from (codec.vm_fields(row) if row else None for row in self._connection.run("read_vms", batch))
+
+    def get(self, tenant: str, name: str) -> Vm:
+        for vm in self._decoded([f"{tenant}/{name}"]):
+            return vm
+        raise vm_not_found(tenant, name)
+
+    def log(self, tenant: str, name: str) -> list[LogEntry]:
+        flat = self._connection.command("HGETALL", f"{keys.VM}{tenant}/{name}")
+        if not flat:
+            raise vm_not_found(tenant, name)
+        return codec.decode_log(codec.pairs([word.decode() for word in flat]))
+
+    def differences(self, specs: Sequence[VmSpec]) -> Iterator[list[str] | None]:
+        """For each request, the stored fields that differ from it; None if there is no such VM."""
+        for batch in chunks(specs, BATCH):
+            rows = self._connection.exchange(*[("HMGET", keys.VM + spec.id, *codec.SPEC_FIELDS) for spec in batch])
+            for spec, row in zip(batch, rows, strict=True):
+                wanted = codec.encode_vm(spec)
+                stored = zip(codec.SPEC_FIELDS, row, strict=True)
+                yield [f for f, value in stored if (value and value.decode()) != wanted.get(f)] if row[0] else None
+
+    def all(self, states: Iterable[VmState], tenant: str | None) -> Iterator[Vm]:
+        """In order of id. A VM that exists throughout is seen exactly once."""
+        states = set(states)
+        # "0" follows "/", so these bounds enclose one tenant.
+        start, end = (f"[{tenant}/", f"({tenant}0") if tenant else ("-", "+")
+        while True:
+            pages = self._connection.run("list_vms", {"states": list(states), "from": start, "to": end, "page": BATCH})
+            ids = list(islice(heapq.merge(*pages), BATCH))
+            yield from (vm for vm in self._decoded(ids) if vm.state in states)
+            if len(ids) < BATCH:
+                return
+            start = "(" + ids[-1]
+
+    def on_hosts(self, hosts: Sequence[str]) -> list[tuple[Vm, Request]]:
+        """The VMs reserved on the hosts, each with the request that its recovery would make."""
+        members = chain.from_iterable(
+            self._connection.exchange(*[("SMEMBERS", keys.RESERVED + host) for host in batch])
+            for batch in chunks(hosts, BATCH)
+        )
+        ids = sorted({vm_id.decode() for vm_ids in members for vm_id in vm_ids})
+        found, wanted_hosts = [], set(hosts)
+        for vm_id, fields in zip(ids, self.fields(ids), strict=True):
+            if fields and fields["host"] in wanted_hosts:
+                vm = codec.decode_vm(vm_id, fields)
+                shape = codec.decode_shape(fields["need"], fields["rules"])
+                found.append((vm, Request(vm_id, vm.tenant, shape, codec.vm_rank(fields, recovering=True))))
+        return found
+
+    def change(self, script: str, tenant: str, name: str, request_id: str, **args: object) -> Vm | None:
+        """Runs stop, start, rebuild, update or delete, once for each request id. Returns the VM, if it exists."""
+        vm_id = f"{tenant}/{name}"
+        reply = self._connection.run(script, {"id": vm_id, "request": request_id, **args})
+        match reply.get("refused"), reply.get("detail"):
+            case None, _:
+                return codec.decode_vm(vm_id, codec.vm_fields(reply["vm"])) if reply["vm"] else None
+            case "not_found", _:
+                raise vm_not_found(tenant, name)
+            case "state", state:
+                raise ConflictError(f"cannot {script} VM {name!r}: it is {state}; see `berth vm show`")
+            case "no_capacity", [host, resource]:
+                raise no_room_to_grow(name, host, resource)
+            case "over_quota", resource:
+                raise no_quota_to_grow(name, resource)
+        raise BerthError(f"{script}.lua refused with {reply['refused']}")
+
+    def update(self, spec: VmSpec, fields: Iterable[str], request_id: str) -> Vm | None:
+        """Takes those fields, out of need, priority and metadata, from the spec."""
+        wanted = codec.encode_vm(spec)
+        return self.change("update", spec.tenant, spec.name, request_id, **{f: wanted.get(f, False) for f in fields})
+
+    def _decoded(self, ids: Sequence[str]) -> Iterator[Vm]:
+        return (codec.decode_vm(vm_id, fields) for vm_id, fields in zip(ids, self.fields(ids), strict=True) if fields)
