@@ -93,4 +93,4 @@ class Replay(Record):
     # Percent of all requested cores.
     cores_rejected: float
     peak_cpu: float
-    vms_per_s: float
+    vms_per_s: int

@@ -50,7 +50,8 @@ class StartupError(BerthError):
     code = "cannot_start"
 
 
-def vm_not_found(tenant: str, name: str) -> NotFoundError:
+def vm_not_found(vm_id: str) -> NotFoundError:
+    tenant, _, name = vm_id.partition("/")
     return NotFoundError(f"tenant {tenant!r} has no VM {name!r}")
 
 

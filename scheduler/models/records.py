@@ -64,6 +64,17 @@ class LogEntry(Record):
 
 
 @dataclass(slots=True)
+class Hold(Record):
+    """Room that is kept free on a host for a VM that has waited long."""
+
+    lot: str
+    vm: str
+    host: str
+    need: dict[str, int]
+    until_ms: int
+
+
+@dataclass(slots=True)
 class Host(Record):
     name: str
     state: HostState
@@ -84,6 +95,7 @@ class Host(Record):
     overfull: bool
     vms: int
     last_heartbeat_ms: int | None
+    hold: Hold | None = None
 
 
 @dataclass(slots=True)
@@ -92,17 +104,6 @@ class Tenant(Record):
     weight: float = 1.0
     quota: dict[str, int] = field(default_factory=dict)
     used: dict[str, int] = field(default_factory=dict)
-
-
-@dataclass(slots=True)
-class Hold(Record):
-    """Room that is kept free on a host for a VM that has waited long."""
-
-    lot: str
-    vm: str
-    host: str
-    need: dict[str, int]
-    until_ms: int
 
 
 @dataclass(slots=True)

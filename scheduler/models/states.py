@@ -10,6 +10,8 @@ class VmState(StrEnum):
     STOPPED = "stopped"
     FAILED = "failed"
     LOST = "lost"
+    # Only ever an answer, to a delete or to a request that is replayed after one; never stored.
+    DELETED = "deleted"
 
 
 class HostState(StrEnum):
@@ -17,6 +19,10 @@ class HostState(StrEnum):
     # Silent together with most of the fleet: takes no VMs, and is not recovered either.
     SILENT = "silent"
     DEAD = "dead"
+
+    @classmethod
+    def of(cls, *, dead: bool, late: bool, guard: bool) -> "HostState":
+        return cls.DEAD if dead else cls.SILENT if late and guard else cls.ALIVE
 
 
 class Storage(StrEnum):

@@ -90,8 +90,6 @@ class Backlog:
 
     def to_read(self, fleet: Fleet, batch: int) -> tuple[list[tuple[Lot, int]], list[Line]]:
         """Each tenant's first awake lots, with how many VMs to read, and an empty Line where more lots follow."""
-        if not self.lots:
-            fleet.gained.clear()
         if not fleet.gained and not self._awake:
             return [], []
         gains = _Gains(fleet) if fleet.gained else None

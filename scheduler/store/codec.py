@@ -25,6 +25,7 @@ VM_FIELDS = [
 
 Fields = Mapping[str, Any]
 
+DELETED = {"state": VmState.DELETED.value}
 _STATES = {state.value: state for state in VmState}
 
 
@@ -36,6 +37,10 @@ def pairs(flat: Sequence[Any]) -> dict[Any, Any]:
     """A reply of HGETALL. cjson gives an empty one as an object."""
     items = iter(flat)
     return dict(zip(items, items, strict=True))
+
+
+def text_pairs(flat: Sequence[bytes]) -> dict[str, str]:
+    return pairs([word.decode() for word in flat])
 
 
 def encode_amounts(amounts: Iterable[tuple[str, int]]) -> str:
@@ -180,7 +185,7 @@ def decode_host(name: str, fields: Fields, vms: int, heartbeat_ms: str | None, *
     offered = {resource: view.offered.get(resource, 0) for resource in [*resources, *view.used]}
     return Host(
         name=name,
-        state=HostState.DEAD if view.dead else HostState.SILENT if guard and view.late else HostState.ALIVE,
+        state=HostState.of(dead=view.dead, late=view.late, guard=guard),
         cordoned=view.cordoned,
         late=view.late,
         fenced="fenced" in fields,

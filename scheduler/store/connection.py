@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import orjson
 import redis
@@ -26,7 +26,12 @@ class Call(NamedTuple):
     args: object = None
 
 
-Command = Call | tuple[str | bytes | float, ...]
+Words = tuple[str | bytes | float, ...]
+Command = Call | Words
+
+
+def _words(call: Call) -> Words:
+    return b"EVALSHA", script(call.script).sha, b"0", orjson.dumps(call.args)
 
 
 def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
@@ -55,11 +60,27 @@ class Connection:
     def close(self) -> None:
         self._pool.disconnect()
 
+    def ping(self) -> Literal["up", "loading", "down"]:
+        """One try, without retries."""
+        try:
+            self._exchange_once([("PING",)])
+        except redis.BusyLoadingError:
+            return "loading"
+        except redis.RedisError:
+            return "down"
+        return "up"
+
     def run(self, name: str, args: object = None) -> Any:
         return self.exchange(Call(name, args))[0]
 
     def command(self, *words: str | bytes | float) -> Any:
         return self.exchange(words)[0]
+
+    def atomically(self, calls: Sequence[Call]) -> list[Any]:
+        """Runs the scripts with nothing in between them."""
+        loads = [("SCRIPT", "LOAD", script(name).source) for name in {call.script for call in calls}]
+        replies = self.exchange(*loads, ("MULTI",), *map(_words, calls), ("EXEC",))[-1]
+        return [orjson.loads(reply) for reply in replies]
 
     def exchange(self, *commands: Command) -> list[Any]:
         """Any of the commands may run twice, which every script is written to allow."""
@@ -85,12 +106,7 @@ class Connection:
                 raise UnavailableError(f"Redis at {self.address} refused a command: {error}") from None
 
     def _exchange_once(self, commands: Sequence[Command]) -> list[Any]:
-        words = [
-            (b"EVALSHA", script(command.script).sha, b"0", orjson.dumps(command.args))
-            if isinstance(command, Call)
-            else command
-            for command in commands
-        ]
+        words = [_words(command) if isinstance(command, Call) else command for command in commands]
         # redis-py's command layer costs more than the round trip itself, so this goes to the connection.
         connection: Any = self._pool.get_connection()
         try:

@@ -6,12 +6,20 @@ from typing import Any
 
 from scheduler.models import limits
 from scheduler.models.errors import ConflictError, InvalidRequestError, host_not_found
-from scheduler.models.records import Host
+from scheduler.models.records import Host, Tenant
 from scheduler.models.specs import HostSpec, TenantSpec
 from scheduler.store import codec, keys
-from scheduler.store.connection import Connection, chunks
+from scheduler.store.connection import Call, Connection, chunks
 
 BATCH = 400
+
+
+def put_hosts_call(specs: Sequence[HostSpec]) -> Call:
+    return Call("put_hosts", [codec.encode_host(spec) for spec in specs])
+
+
+def put_tenants_call(specs: Sequence[TenantSpec]) -> Call:
+    return Call("put_tenants", [{"name": spec.name, "weight": str(spec.weight), "quota": spec.quota} for spec in specs])
 
 
 class HostStore:
@@ -31,22 +39,30 @@ class HostStore:
     def put(self, specs: Sequence[HostSpec]) -> Iterator[list[str]]:
         """Yields, for each batch, whether each host was "added", "changed" or "unchanged"."""
         for batch in chunks(specs, BATCH):
-            yield self._connection.run("put_hosts", [codec.encode_host(spec) for spec in batch])
+            yield from self._connection.exchange(put_hosts_call(batch))
 
     def put_tenants(self, specs: Sequence[TenantSpec]) -> None:
         for batch in chunks(specs, BATCH):
-            rows = [{"name": spec.name, "weight": str(spec.weight), "quota": spec.quota} for spec in batch]
-            self._connection.run("put_tenants", rows)
+            self._connection.exchange(put_tenants_call(batch))
+
+    def get_tenants(self, names: Sequence[str]) -> Iterator[Tenant | None]:
+        """None for a tenant that is not declared and has no placed VM."""
+        for batch in chunks(names, BATCH):
+            replies = self._connection.exchange(*[("HGETALL", keys.TENANT + name) for name in batch])
+            for name, flat in zip(batch, replies, strict=True):
+                yield codec.decode_tenant(name, codec.text_pairs(flat)) if flat else None
 
     def get_many(self, names: Sequence[str]) -> list[Host | None]:
-        hosts = []
+        hosts: dict[str, Host] = {}
         for batch in chunks(names, BATCH):
             reply = self._connection.run("read_hosts", batch)
-            hosts += [
-                codec.decode_host(name, codec.pairs(flat), vms, heartbeat, guard=bool(reply["guard"])) if flat else None
-                for name, (flat, vms, heartbeat) in zip(batch, reply["hosts"], strict=True)
-            ]
-        return hosts
+            for name, (flat, vms, heartbeat) in zip(batch, reply["hosts"], strict=True):
+                if flat:
+                    hosts[name] = codec.decode_host(name, codec.pairs(flat), vms, heartbeat, guard=bool(reply["guard"]))
+            for hold in codec.decode_holds(reply["holds"]):
+                if hold.host in hosts:
+                    hosts[hold.host].hold = hold
+        return [hosts.get(name) for name in names]
 
     def all(self) -> Iterator[Host]:
         start = b"-"

@@ -67,7 +67,7 @@ class PassStore:
         for batch in chunks(list(set_ids), PAGE):
             replies = self._connection.exchange(*[("HGETALL", keys.SET + set_id) for set_id in batch])
             for set_id, flat in zip(batch, replies, strict=True):
-                sets[set_id] = {value.decode(): int(count) for value, count in codec.pairs(flat).items()}
+                sets[set_id] = {value: int(count) for value, count in codec.text_pairs(flat).items()}
         return sets
 
     def commit(self, plan: Plan, policy: str) -> Committed:
@@ -84,10 +84,13 @@ class PassStore:
     def put_holds(self, ended: Sequence[str], begun: Sequence[Hold]) -> None:
         self._connection.run("put_holds", {"ended": ended, "begun": [codec.dumps(hold) for hold in begun]})
 
-    def count_ahead(self, request: Request, lots: Sequence[str]) -> int:
-        """How many VMs in the tenant's ready queue and in the given lots come before this one."""
-        queues = [keys.READY + request.tenant, *(keys.PARKED + lot for lot in lots)]
-        place = {"score": str(request.rank.urgency), "arrival": request.rank.arrival}
+    def ready_tenants(self) -> list[str]:
+        return [name.decode() for name in self._connection.command("ZRANGE", keys.READY_TENANTS, 0, -1)]
+
+    def count_ahead(self, tenant: str, rank: Rank, lots: Sequence[str]) -> int:
+        """How many VMs in the tenant's ready queue and in the given lots come before this rank."""
+        queues = [keys.READY + tenant, *(keys.PARKED + lot for lot in lots)]
+        place = {"score": str(rank.urgency), "arrival": rank.arrival}
         return sum(self._connection.run("count_ahead", {"queues": batch, **place}) for batch in chunks(queues, 200))
 
 

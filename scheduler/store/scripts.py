@@ -10,7 +10,7 @@ import orjson
 
 from scheduler.models import limits, queues
 from scheduler.models.shapes import RECOVERY_URGENCY
-from scheduler.models.states import MASS_FAILURE_HOSTS, TRANSITIONS, Storage, VmState, fate_on_dead_host
+from scheduler.models.states import MASS_FAILURE_HOSTS, TRANSITIONS, Storage, fate_on_dead_host
 from scheduler.store import codec, keys
 
 _FOLDER = Path(__file__).with_name("lua")
@@ -27,7 +27,7 @@ _CONSTANTS = {
         for fenced in (False, True)
     },
     "mass_failure_hosts": MASS_FAILURE_HOSTS,
-    "states": list(VmState),
+    "states": list(TRANSITIONS),
     "spec_fields": codec.SPEC_FIELDS,
     "vm_fields": codec.VM_FIELDS,
     "log_entries": limits.LOG_ENTRIES,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from scheduler.models import queues
+from scheduler.store import keys
 from scheduler.store.connection import Connection
 
 BATCH = 400
@@ -27,7 +28,6 @@ class Swept:
 
 class Counters(NamedTuple):
     vms: dict[str, int]
-    watched_hosts: int
     sweep_age_s: float | None
     pulse_ages_s: dict[str, float]
     set_aside: int
@@ -39,6 +39,12 @@ class UpkeepStore:
 
     def server_info(self, section: str) -> dict[str, str]:
         return dict(re.findall(r"^(\w+):(.*?)\r$", self._connection.command("INFO", section).decode(), re.MULTILINE))
+
+    def unsafe_settings(self) -> list[str]:
+        """The settings that the server lacks for keeping what it acknowledges, as far as INFO tells."""
+        info = self.server_info("persistence") | self.server_info("memory")
+        evicts = info.get("maxmemory_policy", "noeviction") != "noeviction"
+        return ["appendonly yes"] * (info.get("aof_enabled") == "0") + ["maxmemory-policy noeviction"] * evicts
 
     def sweep(self, timeout_s: float, outage_s: float) -> Swept:
         args = {
@@ -90,12 +96,15 @@ class UpkeepStore:
         printable = text[:SET_ASIDE_CHARACTERS].encode(errors="backslashreplace").decode()
         self._connection.run("set_aside", {"text": printable, "kept": SET_ASIDE_MESSAGES})
 
+    def watched_and_late(self) -> tuple[int, int]:
+        fresh, late = self._connection.exchange(("ZCARD", keys.HEARTBEATS), ("ZCARD", keys.LATE))
+        return fresh + late, late
+
     def counters(self) -> Counters:
         reply = self._connection.run("status")
         meta, now_ms = reply["meta"], reply["now"]
         return Counters(
             vms=reply["vms"],
-            watched_hosts=reply["watched"],
             sweep_age_s=(now_ms - int(meta["swept"])) / 1000 if "swept" in meta else None,
             pulse_ages_s={name: (now_ms - int(at)) / 1000 for name, at in sorted(reply["pulses"].items())},
             set_aside=int(meta.get("set_aside", 0)),

@@ -7,13 +7,14 @@ from typing import Any
 
 import orjson
 
-from scheduler.models.errors import BerthError, ConflictError, NoCapacityError, OverQuotaError, vm_not_found
+from scheduler.models.errors import ConflictError, NoCapacityError, OverQuotaError, vm_not_found
 from scheduler.models.records import LogEntry, Vm
-from scheduler.models.shapes import Request
-from scheduler.models.specs import VmSpec
+from scheduler.models.shapes import Rank, Request
+from scheduler.models.specs import HostSpec, TenantSpec, VmSpec
 from scheduler.models.states import VmState
 from scheduler.store import codec, keys
-from scheduler.store.connection import Connection, chunks
+from scheduler.store.connection import Call, Connection, chunks
+from scheduler.store.hosts import put_hosts_call, put_tenants_call
 
 BATCH = 500
 
@@ -45,6 +46,20 @@ def no_quota_to_grow(name: str, resource: str) -> OverQuotaError:
     return OverQuotaError(f"VM {name!r} cannot grow: its tenant would pass its {resource.removesuffix('_mib')} quota")
 
 
+def _changed(script: str, vm_id: str, reply: Mapping[str, Any]) -> Vm | None:
+    name = vm_id.partition("/")[2]
+    match reply.get("refused"), reply.get("detail"):
+        case "not_found", _:
+            raise vm_not_found(vm_id)
+        case "state", state:
+            raise ConflictError(f"cannot {script} VM {name!r}: it is {state}; see `berth vm show`")
+        case "no_capacity", [host, resource]:
+            raise no_room_to_grow(name, host, resource)
+        case "over_quota", resource:
+            raise no_quota_to_grow(name, resource)
+    return codec.decode_vm(vm_id, codec.vm_fields(reply["vm"])) if reply["vm"] else None
+
+
 class VmStore:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -53,16 +68,14 @@ class VmStore:
         """Raises what `submit` would, and writes nothing."""
         self._submit(vms, {"request": request_id, "check_only": True})
 
-    def submit(
-        self, vms: Sequence[Stored], request_id: str, *, waiter: str | None, gang: bool
-    ) -> list[dict[str, Any] | None]:
-        """Stores the new VMs, all or none. Returns the fields of each; None for one that a replay finds deleted."""
+    def submit(self, vms: Sequence[Stored], request_id: str, *, waiter: str | None, gang: bool) -> list[dict[str, Any]]:
+        """Stores the new VMs, all or none. Returns the fields of each, with `awaited` if the waiter will hear of it."""
         args = {"request": request_id, "waiter": waiter or False, "gang": gang and f"gang-{request_id}"}
         reply = self._submit(vms, args)
         new = {"state": "pending", "created": reply["now"], "since": reply["now"], "awaited": True}
-        results: list[dict[str, Any] | None] = [fields | new for _, fields in vms]
+        results = [fields | new for _, fields in vms]
         for index, row in reply["known"]:
-            results[index] = codec.vm_fields(row) if row else None
+            results[index] = codec.vm_fields(row) if row else results[index] | codec.DELETED
         return results
 
     def _submit(self, vms: Sequence[Stored], args: Mapping[str, object]) -> dict[str, Any]:
@@ -88,16 +101,20 @@ class VmStore:
         for batch in chunks(ids, BATCH):
             yield from (codec.vm_fields(row) if row else None for row in self._connection.run("read_vms", batch))
 
-    def get(self, tenant: str, name: str) -> Vm:
-        for vm in self._decoded([f"{tenant}/{name}"]):
-            return vm
-        raise vm_not_found(tenant, name)
+    def get(self, vm_id: str) -> Vm:
+        return self.get_queued(vm_id)[0]
 
-    def log(self, tenant: str, name: str) -> list[LogEntry]:
-        flat = self._connection.command("HGETALL", f"{keys.VM}{tenant}/{name}")
+    def get_queued(self, vm_id: str) -> tuple[Vm, Rank]:
+        """The VM, and the rank that it has while it is pending."""
+        if fields := next(self.fields([vm_id])):
+            return codec.decode_vm(vm_id, fields), codec.vm_rank(fields, recovering=bool(fields["recovering"]))
+        raise vm_not_found(vm_id)
+
+    def log(self, vm_id: str) -> list[LogEntry]:
+        flat = self._connection.command("HGETALL", keys.VM + vm_id)
         if not flat:
-            raise vm_not_found(tenant, name)
-        return codec.decode_log(codec.pairs([word.decode() for word in flat]))
+            raise vm_not_found(vm_id)
+        return codec.decode_log(codec.text_pairs(flat))
 
     def differences(self, specs: Sequence[VmSpec]) -> Iterator[list[str] | None]:
         """For each request, the stored fields that differ from it; None if there is no such VM."""
@@ -116,7 +133,7 @@ class VmStore:
         while True:
             pages = self._connection.run("list_vms", {"states": list(states), "from": start, "to": end, "page": BATCH})
             ids = list(islice(heapq.merge(*pages), BATCH))
-            yield from (vm for vm in self._decoded(ids) if vm.state in states)
+            yield from (vm for vm in self.get_many(ids) if vm.state in states)
             if len(ids) < BATCH:
                 return
             start = "(" + ids[-1]
@@ -136,27 +153,28 @@ class VmStore:
                 found.append((vm, Request(vm_id, vm.tenant, shape, codec.vm_rank(fields, recovering=True))))
         return found
 
-    def change(self, script: str, tenant: str, name: str, request_id: str, **args: object) -> Vm | None:
-        """Runs stop, start, rebuild, update or delete, once for each request id. Returns the VM, if it exists."""
-        vm_id = f"{tenant}/{name}"
-        reply = self._connection.run(script, {"id": vm_id, "request": request_id, **args})
-        match reply.get("refused"), reply.get("detail"):
-            case None, _:
-                return codec.decode_vm(vm_id, codec.vm_fields(reply["vm"])) if reply["vm"] else None
-            case "not_found", _:
-                raise vm_not_found(tenant, name)
-            case "state", state:
-                raise ConflictError(f"cannot {script} VM {name!r}: it is {state}; see `berth vm show`")
-            case "no_capacity", [host, resource]:
-                raise no_room_to_grow(name, host, resource)
-            case "over_quota", resource:
-                raise no_quota_to_grow(name, resource)
-        raise BerthError(f"{script}.lua refused with {reply['refused']}")
+    def change(self, script: str, vm_id: str, request_id: str) -> Vm | None:
+        """Runs stop, start, rebuild or delete, once for each request id. Returns the VM, if it still exists."""
+        return _changed(script, vm_id, self._connection.run(script, {"id": vm_id, "request": request_id}))
 
-    def update(self, spec: VmSpec, fields: Iterable[str], request_id: str) -> Vm | None:
-        """Takes those fields, out of need, priority and metadata, from the spec."""
-        wanted = codec.encode_vm(spec)
-        return self.change("update", spec.tenant, spec.name, request_id, **{f: wanted.get(f, False) for f in fields})
+    def update(
+        self,
+        updates: Sequence[tuple[VmSpec, Iterable[str]]],
+        request_id: str,
+        hosts: Sequence[HostSpec] = (),
+        tenants: Sequence[TenantSpec] = (),
+    ) -> None:
+        """Takes the named fields, out of need, priority and metadata, from each spec.
 
-    def _decoded(self, ids: Sequence[str]) -> Iterator[Vm]:
+        The hosts and tenants are stored in the same step, so that no waiting VM takes room that they add for a resize.
+        """
+        calls = [put_hosts_call(hosts), put_tenants_call(tenants)]
+        for number, (spec, fields) in enumerate(updates):
+            wanted = codec.encode_vm(spec)
+            values = {field: wanted.get(field, False) for field in fields}
+            calls.append(Call("update", {"id": spec.id, "request": f"{request_id}:{number}", **values}))
+        for (spec, _), reply in zip(updates, self._connection.atomically(calls)[2:], strict=True):
+            _changed("update", spec.id, reply)
+
+    def get_many(self, ids: Sequence[str]) -> Iterator[Vm]:
         return (codec.decode_vm(vm_id, fields) for vm_id, fields in zip(ids, self.fields(ids), strict=True) if fields)

@@ -3,5 +3,4 @@
 --#include core
 local vms = {}
 for _, state in ipairs(C.states) do vms[state] = call('ZCARD', K.state .. state) end
-return cjson.encode({now = now, vms = vms, meta = hash(K.meta), pulses = hash(K.pulses),
-  watched = call('ZCARD', K.heartbeats) + call('ZCARD', K.late)})
+return cjson.encode({now = now, vms = vms, meta = hash(K.meta), pulses = hash(K.pulses)})

@@ -1,0 +1,112 @@
+"""`berth url`, `apply`, `status`, `check` and `tenant`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from scheduler.cli import output
+from scheduler.cli.common import Json, client, examples, group
+from scheduler.models.records import timestamp
+
+app = typer.Typer()
+tenants = group("Inspect tenants. `berth apply` sets their weights and quotas.")
+
+MOST_LINES = 50
+
+
+def _first(lines: list[str]) -> list[str]:
+    return lines[:MOST_LINES] + [f"... and {len(lines) - MOST_LINES:,} more; --json gives all"] * (
+        len(lines) > MOST_LINES
+    )
+
+
+@app.command(rich_help_panel="Run", epilog=examples("export BROKER_URL=$(berth url)"))
+def url() -> None:
+    """Print the Redis URL, for Celery producers."""
+    from scheduler.settings import load_settings
+
+    print(load_settings().find_redis_url())
+
+
+@app.command(rich_help_panel="Manage", epilog=examples("berth apply fleet.yaml --dry-run", "berth apply fleet.yaml"))
+def apply(
+    file: Annotated[Path, typer.Argument(help="YAML or JSON with hosts, tenants and vms.", show_default=False)],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes and make none.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Store what a file says. If any of it is wrong, nothing changes; what it leaves out is kept."""
+    from scheduler.files.manifests import read_manifest
+
+    with output.progress("Applying"):
+        changes = client().apply(read_manifest(file), dry_run=dry_run)
+    if as_json:
+        output.print_json(changes)
+        return
+    rows = [[change.action, change.kind, change.name, change.detail] for change in changes if change.action != "keep"]
+    if rows:
+        print("\n".join(_first(output.table(["Action", "Kind", "Name", "Detail"], rows).splitlines())))
+    actions = Counter(change.action for change in changes)
+    words = ("to add", "to change", "unchanged") if dry_run else ("added", "changed", "unchanged")
+    print(
+        output.tally(dict(zip(words, (actions["add"], actions["change"], actions["keep"]), strict=True)))
+        + " (dry run)" * dry_run
+    )
+
+
+@app.command(rich_help_panel="Inspect", epilog=examples("berth status", "berth status --json"))
+def status(as_json: Json = False) -> None:
+    """Count hosts and VMs, and show when each of Berth's processes last made progress."""
+    now = client().status()
+    if as_json:
+        output.print_json(now)
+        return
+    guard = "most watched hosts are silent, so nothing is recovered until they return or are fenced"
+    fields = {
+        "hosts": output.tally(now.hosts),
+        "vms": output.tally(now.vms),
+        "waiting": output.tally(now.waiting) if now.waiting else None,
+        "policy": now.policy,
+        "last sweep": "never" if now.last_sweep_age_s is None else f"{now.last_sweep_age_s:.0f} s ago",
+        "MASS FAILURE": guard if now.mass_failure_guard else None,
+        "messages set aside": now.messages_set_aside or None,
+    }
+    print(output.details(fields))
+    if now.holds:
+        holds = [[hold.vm, hold.host, output.amounts(hold.need), timestamp(hold.until_ms)] for hold in now.holds]
+        print("\n" + output.table(["Room held for", "On", "Size", "Until"], holds))
+    if now.process_ages_s:
+        print(
+            "\n"
+            + output.table(["Process", "Last seen"], [[n, f"{age:.0f} s ago"] for n, age in now.process_ages_s.items()])
+        )
+
+
+@app.command(rich_help_panel="Inspect", epilog=examples("berth check"))
+def check(as_json: Json = False) -> None:
+    """Audit the books from the raw records. Exits with 0 if the invariants hold."""
+    with output.progress("Auditing"):
+        report = client().check()
+    if as_json:
+        output.print_json(report.to_dict() | {"ok": report.ok})
+    else:
+        output.warn(_first(report.warnings))
+        print(
+            "\n".join(_first(report.violations))
+            or f"ok: {output.counted(report.hosts, 'host')}, {output.counted(report.vms, 'VM')}"
+        )
+    if not report.ok:
+        typer.echo(f"berth: check failed with {output.counted(len(report.violations), 'violation')}", err=True)
+        raise typer.Exit(1)
+
+
+@tenants.command("list", epilog=examples("berth tenant list"))
+def list_tenants(as_json: Json = False) -> None:
+    """List tenants with their weight, usage and quota."""
+    found = client().tenants()
+    if as_json:
+        output.print_json(found)
+    else:
+        rows = [[t.name, f"{t.weight:g}", output.amounts(t.used), output.amounts(t.quota)] for t in found]
+        print(output.table(["Name", "Weight", "Used", "Quota"], rows))

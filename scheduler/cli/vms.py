@@ -1,0 +1,233 @@
+"""`berth vm ...`"""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from scheduler.cli import output
+from scheduler.cli.common import (
+    Cpu,
+    CsvFile,
+    Disk,
+    Json,
+    Memory,
+    Require,
+    Resources,
+    TenantName,
+    VmName,
+    client,
+    examples,
+    given,
+    group,
+    pairs,
+    size_fields,
+)
+from scheduler.models.reasons import reason_code
+from scheduler.models.records import Vm, timestamp
+from scheduler.models.shapes import DEFAULT_TENANT
+
+if TYPE_CHECKING:
+    from scheduler.models.answers import Explanation
+
+app = group("Create, inspect and delete VMs.")
+
+NoWait = Annotated[bool, typer.Option("--no-wait", help="Return once the request is stored.")]
+
+
+def _report(vm: Vm, as_json: bool) -> None:
+    if as_json:
+        output.print_json(vm)
+    else:
+        print(
+            f"{vm.name} is {vm.state}"
+            + (f" on {vm.host}" if vm.host else "")
+            + (f" ({vm.reason})" if vm.reason else "")
+        )
+
+
+def _set_rule(text: str | None, soft: bool) -> dict[str, object] | None:
+    if text is None:
+        return None
+    name, _, by = text.partition(":")
+    return given(set=name, by=by or None, soft=soft)
+
+
+@app.command(
+    epilog=examples(
+        "berth vm create web-1 --cpu 2 --memory 4GiB",
+        "berth vm create db-1 --cpu 4 --memory 16GiB --require arch=x86_64 --apart db:rack",
+    )
+)
+def create(
+    name: VmName,
+    cpu: Cpu = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    resources: Resources = None,
+    tenant: TenantName = DEFAULT_TENANT,
+    priority: Annotated[int, typer.Option(help="Higher goes first, within the tenant.")] = 0,
+    require: Require = None,
+    prefer: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A label the host should have.")] = None,
+    apart: Annotated[str | None, typer.Option(metavar="SET[:LABEL]", help="Keep this set's VMs apart.")] = None,
+    together: Annotated[str | None, typer.Option(metavar="SET[:LABEL]", help="Keep this set's VMs together.")] = None,
+    soft: Annotated[bool, typer.Option("--soft", help="Break --apart and --together rather than wait.")] = False,
+    deadline: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Fail if still pending then, such as 10m.")
+    ] = None,
+    storage: Annotated[str | None, typer.Option(help="ephemeral, shared or local.")] = None,
+    metadata: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Your own, handed back.")] = None,
+    no_wait: NoWait = False,
+    as_json: Json = False,
+) -> None:
+    """Ask for a VM. One that does not fit waits, with a reason."""
+    fields = size_fields(cpu, memory, disk, resources) | given(
+        name=name,
+        tenant=tenant,
+        priority=priority,
+        require=pairs("--require", require, lists=True),
+        prefer=pairs("--prefer", prefer, lists=True),
+        apart=_set_rule(apart, soft),
+        together=_set_rule(together, soft),
+        deadline=deadline,
+        storage=storage,
+        metadata=pairs("--metadata", metadata),
+    )
+    _report(client().schedule(fields, wait=not no_wait), as_json)
+
+
+@app.command("import", epilog=examples("berth vm import vms.csv"))
+def import_(
+    file: CsvFile,
+    gang: Annotated[bool, typer.Option("--gang", help="Place all of them, or none.")] = False,
+    no_wait: NoWait = False,
+    as_json: Json = False,
+) -> None:
+    """Ask for every VM in a file with the columns name, cpu and memory. A bad row changes nothing."""
+    from scheduler.files.tables import read_table
+    from scheduler.models.specs import VmSpec
+
+    with output.progress("Reading"):
+        specs, warnings = read_table(file, VmSpec)
+    output.warn(warnings)
+    with output.progress("Placing", len(specs)) as advance:
+        vms = client().schedule_many(specs, gang=gang, wait=not no_wait, progress=advance)
+    states = Counter(str(vm.state) for vm in vms)
+    reasons = Counter(reason_code(vm.reason) for vm in vms if vm.reason)
+    if as_json:
+        output.print_json({"vms": len(vms), "states": states, "reasons": reasons})
+    else:
+        print(
+            f"{output.counted(len(vms), 'VM')}: {output.tally(states)}"
+            + (f" ({output.tally(reasons)})" if reasons else "")
+        )
+
+
+@app.command("list", epilog=examples("berth vm list --state pending", "berth vm list --host kvm-01 --json"))
+def list_(
+    state: Annotated[str | None, typer.Option(help="Only VMs in this state.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant's VMs.")] = None,
+    host: Annotated[str | None, typer.Option(help="Only VMs on this host.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List VMs."""
+    with output.progress("Reading"):
+        vms = list(client().vms(state=state, tenant=tenant, host=host))
+    output.print_json(vms) if as_json else print(output.vm_table(vms))
+
+
+@app.command(epilog=examples("berth vm show web-1", "berth vm show db-1 --tenant shop --json"))
+def show(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
+    """Show a VM and its log."""
+    berth = client()
+    vm, log = berth.get(name, tenant), berth.log(name, tenant)
+    if as_json:
+        output.print_json(vm.to_dict() | {"log": log})
+        return
+    rules = {
+        kind: output.labels(rule)
+        if kind in ("require", "prefer")
+        else f"set {rule['set']}, by {rule['by']}" + ", soft" * rule["soft"]
+        for kind, rule in vm.rules.items()
+    }
+    fields = {"name": vm.name, "tenant": vm.tenant, "state": vm.state, "host": vm.host, "reason": vm.reason}
+    more = {"priority": vm.priority, "storage": vm.storage, "image": vm.image, "network": vm.network}
+    print(
+        output.details(
+            fields | {"size": output.amounts(vm.amounts())} | rules | more | {"metadata": vm.metadata or None}
+        )
+    )
+    print("\n" + output.table(["Time", "Event", "Detail"], [[timestamp(e.at_ms), e.event, e.detail] for e in log]))
+
+
+@app.command(epilog=examples("berth vm explain web-1"))
+def explain(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
+    """Say why a VM waits, or why it is where it is."""
+    answer = client().explain(name, tenant)
+    output.print_json(answer) if as_json else print("\n\n".join(_explanation_parts(answer)))
+
+
+def _explanation_parts(answer: "Explanation") -> list[str]:
+    queue, hold = answer.queue, answer.hold
+    summary = {
+        "vm": answer.name,
+        "state": answer.state,
+        "host": answer.host,
+        "policy": answer.policy,
+        "reason": answer.reason,
+        "queue": queue
+        and f"number {queue.position:,} of tenant {answer.tenant}, behind {output.counted(queue.tenants_ahead, 'other tenant')}",
+        "hold": hold and f"room is held on {hold.host} until {timestamp(hold.until_ms)}",
+    }
+    left, steps = answer.hosts, [["all hosts", "", answer.hosts]]
+    for step, removed in answer.removed.items():
+        left -= removed
+        steps.append([step, removed, left])
+    parts = [output.details(summary), output.table(["Step", "Hosts removed", "Left"], steps)]
+    if answer.rules:
+        parts.append(output.table(["Rule", "Kept"], answer.rules.items()))
+    if answer.nearest_misses:
+        misses = [[miss.host, output.amounts(miss.short), "; ".join(miss.breaks)] for miss in answer.nearest_misses]
+        parts.append(output.table(["Nearest miss", "Short of", "Ruled out by"], misses))
+    return parts
+
+
+@app.command(epilog=examples("berth vm start web-1"))
+def start(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
+    """Start a stopped or failed VM. One without a host is placed again."""
+    _report(client().start(name, tenant), as_json)
+
+
+@app.command(epilog=examples("berth vm stop web-1"))
+def stop(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
+    """Stop a VM. It keeps its reservation."""
+    _report(client().stop(name, tenant), as_json)
+
+
+@app.command(epilog=examples("berth vm resize web-1 --memory 8GiB"))
+def resize(
+    name: VmName,
+    cpu: Cpu = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    resources: Resources = None,
+    tenant: TenantName = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> None:
+    """Change a VM's size. A placed VM is resized on its host, or not at all."""
+    if not (size := size_fields(cpu, memory, disk, resources)):
+        raise typer.BadParameter("give --cpu, --memory, --disk or --resource.")
+    _report(client().resize(name, tenant, **size), as_json)
+
+
+@app.command(epilog=examples("berth vm rebuild db-1"))
+def rebuild(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
+    """Place a lost VM afresh, without its local disk."""
+    _report(client().rebuild(name, tenant), as_json)
+
+
+@app.command(epilog=examples("berth vm delete web-1"))
+def delete(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
+    """Delete a VM and free its room."""
+    client().delete(name, tenant)
+    output.print_json({"name": name, "tenant": tenant, "state": "deleted"}) if as_json else print(f"{name} is deleted")

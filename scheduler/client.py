@@ -1,0 +1,244 @@
+"""The Python API. Tasks and commands go through it too."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+from scheduler.models.answers import Capacity, Explanation, Loss
+from scheduler.models.errors import InvalidRequestError, TimedOutError, host_not_found, vm_not_found
+from scheduler.models.fields import checked, parse_name, parse_text, validate, validate_all
+from scheduler.models.records import Change, CheckReport, Host, LogEntry, Status, Tenant, Vm
+from scheduler.models.shapes import DEFAULT_TENANT, Shape
+from scheduler.models.specs import HostSpec, RuleSpec, Size, TenantSpec, VmSpec
+from scheduler.models.states import TRANSITIONS, VmState
+from scheduler.operations.manifest import Application, refuse_repeats
+from scheduler.operations.submission import Progress, Submission, Waiting, new_id
+from scheduler.settings import load_settings
+from scheduler.store import Store
+from scheduler.store.audit import audit
+
+if TYPE_CHECKING:
+    from scheduler.operations.insight import Insight
+
+Fields = Mapping[str, Any]
+
+
+def _vm_id(name: str, tenant: str) -> str:
+    return f"{checked('tenant', parse_name, tenant)}/{checked('name', parse_name, name)}"
+
+
+def _host_names(names: Iterable[str]) -> list[str]:
+    return [checked("host", parse_name, name) for name in names]
+
+
+def _state(name: str) -> VmState:
+    if name not in TRANSITIONS:
+        raise InvalidRequestError(f"state: must be one of {', '.join(TRANSITIONS)}, not {name!r}")
+    return VmState(name)
+
+
+def _request_id(given: str | None) -> str:
+    return checked("request_id", parse_text, given) if given else new_id()
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+class Client:
+    """Safe to share between threads. Every method raises only BerthError.
+
+    A call with the `request_id` of an earlier one, within a day, has no second effect.
+    """
+
+    def __init__(self, url: str | None = None, *, assist: Callable[[], None] = _nothing) -> None:
+        """Without a URL: BERTH_REDIS_URL, else the local `berth up`. `assist` is for Berth's own workers."""
+        self._store = Store(url or load_settings().find_redis_url())
+        self._assist = assist
+
+    def close(self) -> None:
+        self._store.connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def _insight(self) -> "Insight":
+        # Imported here, so that a service that only schedules never loads numpy.
+        from scheduler.operations.insight import Insight
+
+        return Insight(self._store)
+
+    # VMs
+
+    def schedule(
+        self, spec: VmSpec | Fields, *, wait: bool = True, timeout: float | None = None, request_id: str | None = None
+    ) -> Vm:
+        """Returns when the VM is placed or found not to fit; with `wait=False`, when it is stored.
+
+        The same request again returns the same VM. A different one under that name is a conflict.
+        """
+        submission = Submission(self._store, [validate(VmSpec, spec)], _request_id(request_id))
+        return submission.send(Waiting(timeout, _nothing, self._assist) if wait else None)[0]
+
+    def schedule_many(
+        self,
+        specs: Iterable[VmSpec | Fields],
+        *,
+        gang: bool = False,
+        wait: bool = True,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        progress: Progress = _nothing,
+    ) -> list[Vm]:
+        """Like `schedule`, in order; one bad request stores none. A gang is placed whole, or waits whole."""
+        submission = Submission(self._store, validate_all(VmSpec, specs, "vms"), _request_id(request_id), gang=gang)
+        return submission.send(Waiting(timeout, progress, self._assist) if wait else None)
+
+    def get(self, name: str, tenant: str = DEFAULT_TENANT) -> Vm:
+        return self._store.vms.get(_vm_id(name, tenant))
+
+    def log(self, name: str, tenant: str = DEFAULT_TENANT) -> list[LogEntry]:
+        return self._store.vms.log(_vm_id(name, tenant))
+
+    def vms(self, *, state: str | None = None, tenant: str | None = None, host: str | None = None) -> Iterator[Vm]:
+        """Every VM that matches, by tenant and name."""
+        states = [_state(state)] if state else list(TRANSITIONS)
+        tenant = tenant and checked("tenant", parse_name, tenant)
+        if host is None:
+            return self._store.vms.all(states, tenant)
+        on_host = self._store.vms.on_hosts([self.host(host).name])
+        return (vm for vm, _ in on_host if vm.state in states and tenant in (None, vm.tenant))
+
+    def wait(self, name: str, state: str = "scheduled", timeout: float = 60, tenant: str = DEFAULT_TENANT) -> Vm:
+        wanted, give_up, pause_s = _state(state), time.monotonic() + timeout, 0.002
+        while (vm := self.get(name, tenant)).state is not wanted:
+            why = f"it is {vm.state}" + (f" ({vm.reason})" if vm.reason else "")
+            if time.monotonic() >= give_up:
+                raise TimedOutError(f"VM {name!r} is not {wanted} after {timeout:g} s: {why}")
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, 0.1)
+        return vm
+
+    def stop(self, name: str, tenant: str = DEFAULT_TENANT, *, request_id: str | None = None) -> Vm:
+        """A stopped VM keeps its reservation. One that was pending leaves the queue."""
+        return self._change("stop", _vm_id(name, tenant), request_id)
+
+    def start(self, name: str, tenant: str = DEFAULT_TENANT, *, wait: bool = True, request_id: str | None = None) -> Vm:
+        """Starts a stopped or failed VM. One without a host is placed again."""
+        return self._placed(self._change("start", _vm_id(name, tenant), request_id), wait=wait)
+
+    def rebuild(self, name: str, tenant: str = DEFAULT_TENANT, *, wait: bool = True) -> Vm:
+        """Places a VM afresh that is lost with its local disk."""
+        return self._placed(self._change("rebuild", _vm_id(name, tenant), None), wait=wait)
+
+    def resize(self, name: str, tenant: str = DEFAULT_TENANT, **size: Any) -> Vm:
+        """Changes any of cpu, memory, disk and resources. A placed VM is resized on its host, or not at all."""
+        vm = self.get(name, tenant)
+        changed = {field.partition("_")[0] for field in size}
+        kept = {field: getattr(vm, field) for field in Size.model_fields if field.partition("_")[0] not in changed}
+        spec = validate(VmSpec, {**dict(validate(Size, kept | size)), "name": vm.name, "tenant": vm.tenant})
+        self._store.vms.update([(spec, ["need"])], new_id())
+        return self._placed(self.get(name, tenant), wait=True)
+
+    def delete(self, name: str, tenant: str = DEFAULT_TENANT, *, request_id: str | None = None) -> None:
+        self._store.vms.change("delete", _vm_id(name, tenant), _request_id(request_id))
+
+    def _change(self, action: str, vm_id: str, request_id: str | None) -> Vm:
+        if vm := self._store.vms.change(action, vm_id, _request_id(request_id)):
+            return vm
+        raise vm_not_found(vm_id)
+
+    def _placed(self, vm: Vm, *, wait: bool) -> Vm:
+        if not wait or vm.state is not VmState.PENDING:
+            return vm
+        Waiting(assist=self._assist).until_seen(self._store, vm.id)
+        return self._store.vms.get(vm.id)
+
+    # Hosts and tenants
+
+    def add_hosts(self, specs: Iterable[HostSpec | Fields], *, progress: Progress = _nothing) -> Counter[str]:
+        """Adds hosts, or replaces their size and labels. Counts those "added", "changed" and "unchanged"."""
+        hosts = validate_all(HostSpec, specs, "hosts")
+        refuse_repeats("hosts", (host.name for host in hosts))
+        self._store.hosts.check_limits(hosts)
+        outcomes: Counter[str] = Counter()
+        for batch in self._store.hosts.put(hosts):
+            outcomes.update(batch)
+            progress(len(batch))
+        return outcomes
+
+    def host(self, name: str) -> Host:
+        if host := self._store.hosts.get_many(_host_names([name]))[0]:
+            return host
+        raise host_not_found(name)
+
+    def hosts(self) -> Iterator[Host]:
+        return self._store.hosts.all()
+
+    def heartbeat(self, *hosts: str) -> None:
+        """A host is watched from its first heartbeat. A dead one comes back with the VMs that were lost on it."""
+        if self._store.hosts.heartbeat(_host_names(hosts)):
+            self._store.hosts.settle()
+
+    def cordon(self, host: str) -> None:
+        """The host keeps its VMs and takes no new ones."""
+        self._store.hosts.cordon(*_host_names([host]), cordoned=True)
+
+    def uncordon(self, host: str) -> None:
+        self._store.hosts.cordon(*_host_names([host]), cordoned=False)
+
+    def fence(self, *hosts: str) -> None:
+        """Says that the hosts are certainly off. They are dead from now, and VMs on shared disks may move."""
+        self._store.hosts.fence(_host_names(hosts))
+        self._store.hosts.settle()
+
+    def remove_host(self, host: str) -> None:
+        self._store.hosts.remove(*_host_names([host]), request_id=new_id())
+
+    def add_tenants(self, specs: Iterable[TenantSpec | Fields]) -> None:
+        """Declares tenants, or replaces their weight and quota."""
+        tenants = validate_all(TenantSpec, specs, "tenants")
+        refuse_repeats("tenants", (tenant.name for tenant in tenants))
+        self._store.hosts.put_tenants(tenants)
+
+    def tenants(self) -> list[Tenant]:
+        """Those that are declared or have a placed VM."""
+        return self._insight.tenants()
+
+    def apply(self, manifest: Fields, *, dry_run: bool = False, wait: bool = True) -> list[Change]:
+        """Stores `hosts`, `tenants` and `vms`. If any part is wrong, nothing changes."""
+        application = Application(self._store, manifest)
+        if not dry_run:
+            application.carry_out(Waiting(assist=self._assist) if wait else None)
+        return application.changes
+
+    # Questions
+
+    def status(self) -> Status:
+        return self._insight.status()
+
+    def check(self) -> CheckReport:
+        return audit(self._store.connection)
+
+    def explain(self, name: str, tenant: str = DEFAULT_TENANT) -> Explanation:
+        return self._insight.explain(_vm_id(name, tenant))
+
+    def capacity(self, size: Size | Fields | None = None, *, require: Fields | None = None) -> Capacity:
+        """Use of each resource on the hosts that match `require`, and how many more VMs of `size` would fit."""
+        selector = Shape.of({}, validate(RuleSpec, {"require": require or {}}).rules()).require
+        shape = None if size is None else Shape.of(validate(Size, size).amounts(), {})
+        return self._insight.capacity(shape, selector)
+
+    def whatif(self, *lose: str, fenced: bool = False) -> Loss:
+        """What the death of these hosts (names, or LABEL=VALUE) would do. Changes nothing."""
+        return self._insight.lose(lose, fenced=fenced)
+
+    def whatif_each(self, label: str, *, fenced: bool = False) -> list[Loss]:
+        """`whatif` for each value of a label in turn; "host" tries each host."""
+        return self._insight.lose_each(label.lower(), fenced=fenced)

@@ -1,0 +1,1 @@
+"""The loops that workers run. Each gets its store as an argument."""

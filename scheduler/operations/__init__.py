@@ -1,0 +1,1 @@
+"""What the Client does that takes more than one call to the store."""

@@ -1,0 +1,132 @@
+"""`apply`: compares a file with what is stored, checks that all of it can be done, and then does it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from scheduler.models.errors import InvalidRequestError
+from scheduler.models.fields import validate, validate_all
+from scheduler.models.records import Change, Host, Tenant, Vm
+from scheduler.models.specs import HostSpec, Manifest, TenantSpec, VmSpec
+from scheduler.operations.submission import Submission, Waiting, new_id
+from scheduler.store import Store
+from scheduler.store.connection import chunks
+from scheduler.store.vms import BATCH, conflict, no_quota_to_grow, no_room_to_grow
+
+_CHANGEABLE = {"need": "size", "priority": "priority", "metadata": "metadata"}
+
+Update = tuple[VmSpec, list[str]]
+
+
+def refuse_repeats(label: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InvalidRequestError(f"{label}: the name {name!r} is given {count} times")
+
+
+def _change(kind: str, name: str, differing: Sequence[str] | None) -> Change:
+    if differing is None:
+        return Change(kind, name, "add")
+    return Change(kind, name, "change" if differing else "keep", ", ".join(differing))
+
+
+def _differing(spec: HostSpec | TenantSpec, stored: Host | Tenant | None) -> list[str] | None:
+    if stored is None:
+        return None
+    return [field.removesuffix("_mib") for field, value in spec if value != getattr(stored, field)]
+
+
+def _growth(spec: VmSpec, vm: Vm) -> Counter[str]:
+    growth = Counter(spec.amounts())
+    growth.subtract(vm.amounts())
+    return growth
+
+
+def _first_excess(growth: Counter[str], used: Counter[str], limits: Mapping[str, int]) -> str | None:
+    return next((r for r, more in growth.items() if more > 0 and r in limits and used[r] + more > limits[r]), None)
+
+
+class Application:
+    def __init__(self, store: Store, content: object) -> None:
+        """Raises if any part of the content is wrong. Writes nothing."""
+        manifest = validate(Manifest, content)
+        self._store = store
+        self._hosts = validate_all(HostSpec, manifest.hosts or [], "hosts")
+        self._tenants = validate_all(TenantSpec, manifest.tenants or [], "tenants")
+        vms = validate_all(VmSpec, manifest.vms or [], "vms")
+        refuse_repeats("hosts", (host.name for host in self._hosts))
+        refuse_repeats("tenants", (tenant.name for tenant in self._tenants))
+        refuse_repeats("vms", (vm.id for vm in vms))
+        store.hosts.check_limits(self._hosts)
+
+        stored_hosts = store.hosts.get_many([host.name for host in self._hosts])
+        stored_tenants = store.hosts.get_tenants([tenant.name for tenant in self._tenants])
+        self.changes = [
+            *(_change("host", h.name, _differing(h, old)) for h, old in zip(self._hosts, stored_hosts, strict=True)),
+            *(
+                _change("tenant", t.name, _differing(t, old))
+                for t, old in zip(self._tenants, stored_tenants, strict=True)
+            ),
+        ]
+        new_vms, updates = self._compare_vms(vms)
+        self._submission = Submission(store, new_vms, new_id())
+        self._submission.check()
+        self._updates, self._resizes, self._resized_on = self._check_resizes(updates)
+
+    def _compare_vms(self, vms: Sequence[VmSpec]) -> tuple[list[VmSpec], list[Update]]:
+        new_vms, updates = [], []
+        for spec, fields in zip(vms, self._store.vms.differences(vms), strict=True):
+            if fields is None:
+                new_vms.append(spec)
+            elif fixed := [field for field in fields if field not in _CHANGEABLE]:
+                raise conflict(spec.id, fixed[0])
+            elif fields:
+                updates.append((spec, fields))
+            self.changes.append(_change("vm", spec.id, fields and [_CHANGEABLE[field] for field in fields]))
+        return new_vms, updates
+
+    def _check_resizes(self, updates: Sequence[Update]) -> tuple[list[Update], list[Update], set[str]]:
+        """Splits off the resizes of placed VMs, in an order in which they all fit, with the hosts they are on."""
+        resized = [spec.id for spec, fields in updates if "need" in fields]
+        placed = {vm.id: vm for vm in self._store.vms.get_many(resized) if vm.host}
+        host_names, tenant_names = (
+            list({str(vm.host) for vm in placed.values()}),
+            list({vm.tenant for vm in placed.values()}),
+        )
+        hosts = {host.name: host for host in self._store.hosts.get_many(host_names) if host}
+        tenants = {tenant.name: tenant for tenant in self._store.hosts.get_tenants(tenant_names) if tenant}
+        offers = {name: host.offered for name, host in hosts.items()} | {
+            host.name: host.offer() for host in self._hosts
+        }
+        quotas = {name: tenant.quota for name, tenant in tenants.items()} | {t.name: t.quota for t in self._tenants}
+        host_usage = {name: Counter(host.used) for name, host in hosts.items()}
+        tenant_usage = {name: Counter(tenant.used) for name, tenant in tenants.items()}
+
+        resizes = [update for update in updates if update[0].id in placed]
+        # Those that give something up go first.
+        resizes.sort(
+            key=lambda update: sorted(more > 0 for more in _growth(update[0], placed[update[0].id]).values() if more)
+        )
+        for spec, _ in resizes:
+            vm = placed[spec.id]
+            growth, host = _growth(spec, vm), str(vm.host)
+            if resource := _first_excess(growth, host_usage[host], dict.fromkeys(growth, 0) | offers[host]):
+                raise no_room_to_grow(vm.name, host, resource)
+            if resource := _first_excess(growth, tenant_usage[vm.tenant], quotas[vm.tenant]):
+                raise no_quota_to_grow(vm.name, resource)
+            host_usage[host].update(growth)
+            tenant_usage[vm.tenant].update(growth)
+        return [update for update in updates if update[0].id not in placed], resizes, set(host_names)
+
+    def carry_out(self, waiting: Waiting | None) -> None:
+        store = self._store
+        for batch in chunks(self._updates, BATCH):
+            store.vms.update(batch, new_id())
+        if self._resizes:
+            hosts = [host for host in self._hosts if host.name in self._resized_on]
+            store.vms.update(self._resizes, new_id(), hosts, self._tenants)
+        store.hosts.put_tenants(self._tenants)
+        list(store.hosts.put(self._hosts))
+        new_vms = {vm.id: vm for vm in self._submission.send(waiting)}
+        for change in self.changes:
+            if change.kind == "vm" and (vm := new_vms.get(change.name)):
+                change.detail = f"on {vm.host}" if vm.host else vm.reason or vm.state

@@ -1,0 +1,143 @@
+"""Stores requests for VMs, and waits until passes have placed them or found that they do not fit."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from scheduler.models import limits
+from scheduler.models.errors import ConflictError, InvalidRequestError, TimedOutError
+from scheduler.models.records import Vm
+from scheduler.models.specs import VmSpec
+from scheduler.store import Store, codec
+from scheduler.store.connection import chunks
+from scheduler.store.vms import BATCH, Stored, set_label_conflict
+
+# How long a caller waits while no worker is running passes. It covers the restart of one.
+UNATTENDED_S = 15.0
+_LONGEST_BLOCK_S = 1.0
+
+Progress = Callable[[int], None]
+
+
+def new_id() -> str:
+    return os.urandom(10).hex()
+
+
+def _distinct(specs: Sequence[VmSpec], ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+    encoded: dict[str, dict[str, Any]] = {}
+    set_labels: dict[tuple[str, str, str], str] = {}
+    for spec, vm_id in zip(specs, ids, strict=True):
+        fields = codec.encode_vm(spec)
+        if encoded.setdefault(vm_id, fields) != fields:
+            raise ConflictError(f"the VM {spec.name!r} is asked for twice, in different ways")
+        if spec.apart or spec.together:
+            for kind, rule in (("apart", spec.apart), ("together", spec.together)):
+                if rule and (label := set_labels.setdefault((spec.tenant, kind, rule.set), rule.by)) != rule.by:
+                    raise set_label_conflict(vm_id, kind, label)
+    return encoded
+
+
+def _in_queue_order(vms: list[Stored]) -> list[Stored]:
+    """Passes begin before the last batch is stored, so each tenant's most urgent VMs must be in the first."""
+    turns: Counter[str] = Counter()
+
+    def turn(vm: Stored) -> int:
+        tenant = vm[0].partition("/")[0]
+        turns[tenant] += 1
+        return turns[tenant]
+
+    return sorted(sorted(vms, key=lambda vm: -int(vm[1].get("priority", 0))), key=turn)
+
+
+class Submission:
+    def __init__(self, store: Store, specs: Sequence[VmSpec], request_id: str, *, gang: bool = False) -> None:
+        if gang and len(specs) > limits.GANG:
+            raise InvalidRequestError(f"gang: has more than {limits.GANG:,} VMs")
+        if gang and len({spec.tenant for spec in specs}) > 1:
+            raise InvalidRequestError("gang: its VMs must all be of one tenant")
+        self._store, self._gang = store, gang
+        self._ids = [spec.id for spec in specs]
+        vms = list(_distinct(specs, self._ids).items())
+        batches = [vms] if gang or len(vms) <= BATCH else list(chunks(_in_queue_order(vms), BATCH))
+        self._batches = [(batch, f"{request_id}:{number}") for number, batch in enumerate(batches) if batch]
+
+    def check(self) -> None:
+        for batch, request_id in self._batches:
+            self._store.vms.check(batch, request_id)
+
+    def send(self, waiting: "Waiting | None") -> list[Vm]:
+        """The VMs in the order of the request. Without `waiting`, as they were when they were stored."""
+        # One script checks before it writes; several must all be checked before the first writes.
+        if len(self._batches) > 1:
+            self.check()
+        waiter = new_id() if waiting else None
+        done: dict[str, Vm] = {}
+        unsettled: dict[str, dict[str, Any]] = {}
+        for batch, request_id in self._batches:
+            stored = self._store.vms.submit(batch, request_id, waiter=waiter, gang=self._gang)
+            for (vm_id, _), fields in zip(batch, stored, strict=True):
+                if waiting and not codec.is_settled(fields):
+                    unsettled[vm_id] = fields
+                else:
+                    done[vm_id] = codec.decode_vm(vm_id, fields)
+        if waiting:
+            waiting.progress(len(done))
+            done |= waiting.until_settled(self._store, unsettled, waiter)
+        return [done[vm_id] for vm_id in self._ids]
+
+
+@dataclass
+class Waiting:
+    timeout_s: float | None = None
+    progress: Progress = lambda count: None
+    # Called before each wait. A worker uses it to run a pass itself if nobody else will.
+    assist: Callable[[], None] = lambda: None
+
+    def until_seen(self, store: Store, vm_id: str) -> None:
+        """For a VM that went back into the queue."""
+        if (fields := next(store.vms.fields([vm_id]))) and not codec.is_settled(fields):
+            self.until_settled(store, {vm_id: fields}, None)
+
+    def until_settled(self, store: Store, unsettled: dict[str, dict[str, Any]], waiter: str | None) -> dict[str, Vm]:
+        """Answers are pushed to the waiter. When none come, the records are read, since they are the truth."""
+        done: dict[str, Vm] = {}
+        started = attended = time.monotonic()
+        # A VM that another call stored answers to that call's waiter.
+        pushed = waiter and any("awaited" in fields for fields in unsettled.values())
+        pause_s = 0.25 if pushed else 0.001
+        while unsettled:
+            self.assist()
+            if waiter and pushed:
+                news = list(store.vms.answers(waiter, pause_s))
+            else:
+                time.sleep(pause_s)
+                news = []
+            before = len(done)
+            for vm_id, fields in news or _read_settled(store, unsettled):
+                if (known := unsettled.pop(vm_id, None)) is not None:
+                    done[vm_id] = codec.decode_vm(vm_id, known | fields)
+            self.progress(len(done) - before)
+
+            now = time.monotonic()
+            if len(done) > before:
+                attended = now
+                pushed = pushed and any("awaited" in fields for fields in unsettled.values())
+            else:
+                attended = now if store.passes.redrive() else attended
+                pause_s = min(2 * pause_s, _LONGEST_BLOCK_S)
+            if unsettled and now - attended > UNATTENDED_S:
+                raise TimedOutError("the request is stored, but no worker is placing VMs; see `berth status`")
+            if unsettled and self.timeout_s is not None and now - started > self.timeout_s:
+                raise TimedOutError(f"the request is stored, but was not placed within {self.timeout_s:g} s")
+        return done
+
+
+def _read_settled(store: Store, unsettled: dict[str, dict[str, Any]]) -> list[Stored]:
+    """Only the first batch is read, because passes work from the front."""
+    ids = list(islice(unsettled, BATCH))
+    records = zip(ids, store.vms.fields(ids), strict=True)
+    return [(vm_id, fields or codec.DELETED) for vm_id, fields in records if not fields or codec.is_settled(fields)]

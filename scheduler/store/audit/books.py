@@ -1,0 +1,155 @@
+"""Usage equals the sum of the reservations, stays within limits, and no placement breaks a hard rule."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scheduler.models.records import CheckReport
+from scheduler.models.shapes import VMS, SetRule, Shape, label_values, unmatched
+from scheduler.models.views import HostView
+from scheduler.store import codec, keys
+from scheduler.store.connection import Connection, chunks
+
+PAGE = 200
+MOST_SUSPECTS = 2000
+
+
+@dataclass
+class _HostBooks:
+    """A host and its VMs, read at one instant."""
+
+    fields: codec.Fields
+    view: HostView
+    vms: list[tuple[str, Shape]]
+
+
+@dataclass
+class _Ledger:
+    """Follows the log of changes. Once it has caught up, it holds every host as of that one instant."""
+
+    connection: Connection
+    hosts: dict[str, _HostBooks] = field(default_factory=dict)
+    position: dict[str, Any] = field(default_factory=lambda: {"epoch": "", "cursor": 0})
+
+    def catch_up(self, hash_keys: Sequence[str]) -> dict[str, codec.Fields]:
+        """Also returns those hashes, as of the same instant."""
+        page, seen = PAGE, set()
+        while True:
+            feed = self.connection.run("audit_books", {**self.position, "page": page, "hashes": hash_keys})
+            if feed["restarted"]:
+                self.hosts.clear()
+            for entry, record in feed["entries"]:
+                if record:
+                    self._note(entry[2:], *record)
+            self.position = {name: feed[name] for name in ("epoch", "cursor", "floor")}
+            if feed["caught_up"]:
+                return dict(zip(hash_keys, feed["hashes"], strict=True))
+            # Writers may be changing hosts faster than this reads them; longer pages win that race.
+            if any(entry in seen for entry, _ in feed["entries"]):
+                page += page // 4
+            seen.update(entry for entry, _ in feed["entries"])
+
+    def _note(self, name: str, flat: list[str], rows: list[list[Any]]) -> None:
+        fields = codec.pairs(flat)
+        try:
+            vms = [(vm_id, codec.decode_shape(need, rules)) for vm_id, need, rules in rows if need]
+            self.hosts[name] = _HostBooks(fields, codec.decode_host_view(name, fields), vms)
+        except (KeyError, ValueError):
+            # Removed, or damaged, which the audit of the indexes reports.
+            self.hosts.pop(name, None)
+
+    def placements(self) -> Iterator[tuple[_HostBooks, str, Shape]]:
+        return ((host, vm_id, shape) for host in self.hosts.values() for vm_id, shape in host.vms)
+
+    def expected_counts(self) -> dict[str, Counter[str]]:
+        """What the hash of each tenant and set should count, by its key."""
+        expected: dict[str, Counter[str]] = defaultdict(Counter)
+        for host, vm_id, shape in self.placements():
+            tenant = vm_id.partition("/")[0]
+            usage = expected[keys.TENANT + tenant]
+            for resource, amount in (*shape.need, (VMS, 1)):
+                usage[resource] += amount
+            for rule in shape.set_rules:
+                expected[keys.SET + rule.set_id(tenant)].update(label_values(host.view.labels, rule.by, host.view.name))
+        return expected
+
+
+def _differences(key: str, fields: codec.Fields, expected: Mapping[str, int]) -> Iterator[str]:
+    prefix = "" if key.startswith(keys.SET) else "used:"
+    stored = {name[len(prefix) :]: value for name, value in fields.items() if name.startswith(prefix)}
+    for name in sorted(stored.keys() | expected.keys()):
+        if stored.get(name, "0") != str(expected.get(name, 0)):
+            owner = key.removeprefix(keys.PREFIX)
+            yield f"{owner} counts {stored.get(name, 0)} for {name}, but its VMs add up to {expected.get(name, 0)}"
+
+
+def _check_limits(owner: str, fields: codec.Fields, limits: Mapping[str, int], word: str, report: CheckReport) -> None:
+    for resource, limit in limits.items():
+        if (used := int(fields.get(f"used:{resource}", 0))) > limit:
+            was_lowered = used <= int(fields.get(f"tolerated:{resource}", 0))
+            problem = f"{owner} uses {used} {resource}, more than its {word} of {limit}"
+            if was_lowered:
+                report.warnings.append(f"{problem}, which was lowered")
+            else:
+                report.violations.append(problem)
+
+
+def _check_hosts(ledger: _Ledger, report: CheckReport) -> None:
+    for name, host in sorted(ledger.hosts.items()):
+        reserved: Counter[str] = Counter()
+        for _, shape in host.vms:
+            for resource, amount in shape.need:
+                reserved[resource] += amount
+        report.violations += _differences(keys.HOST + name, host.fields, reserved)
+        offered = dict.fromkeys(host.view.used, 0) | host.view.offered
+        _check_limits(f"host:{name}", host.fields, offered, "size", report)
+
+
+def _check_rules(ledger: _Ledger, report: CheckReport) -> None:
+    def broken(problem: str, hosts: Sequence[_HostBooks]) -> None:
+        if any("relabelled" in host.fields for host in hosts):
+            report.warnings.append(f"{problem}, since labels were changed")
+        else:
+            report.violations.append(problem)
+
+    members: dict[tuple[str, SetRule], list[_HostBooks]] = defaultdict(list)
+    for host, vm_id, shape in ledger.placements():
+        labels, name = host.view.labels, host.view.name
+        missing = [key for key in shape.needed_keys() if not label_values(labels, key, name)]
+        for key in (*unmatched(shape.require, labels, name), *missing):
+            broken(f"vm:{vm_id} is on {name}, which lacks the {key} that it needs", [host])
+        for rule in shape.set_rules:
+            members[vm_id.partition("/")[0], rule].append(host)
+
+    for (tenant, rule), hosts in members.items():
+        if rule.soft:
+            continue
+        counts = Counter(value for host in hosts for value in label_values(host.view.labels, rule.by, host.view.name))
+        most = max(counts.values(), default=0)
+        if rule.kind == "apart" and most > 1:
+            broken(f"set:{rule.set_id(tenant)} has {most} VMs in {rule.by} {counts.most_common(1)[0][0]}", hosts)
+        # Members follow the majority, which soft members or a relabelled host that has since left may have moved.
+        elif rule.kind == "together" and most < len(hosts) and (tenant, rule._replace(soft=True)) not in members:
+            broken(f"set:{rule.set_id(tenant)} is in more than one {rule.by}", list(ledger.hosts.values()))
+
+
+def audit_books(connection: Connection, by_prefix: Mapping[str, set[str]], report: CheckReport) -> None:
+    ledger = _Ledger(connection)
+    ledger.catch_up([])
+    expected = ledger.expected_counts()
+    suspects = []
+    for batch in chunks(sorted(by_prefix[keys.TENANT] | by_prefix[keys.SET] | expected.keys()), PAGE):
+        for key, fields in zip(batch, connection.run("read_hashes", batch), strict=True):
+            if any(_differences(key, fields, expected[key])):
+                suspects.append(key)
+            if key.startswith(keys.TENANT):
+                _check_limits(key.removeprefix(keys.PREFIX), fields, codec.prefixed(fields, "quota:"), "quota", report)
+
+    for group in chunks(suspects, MOST_SUSPECTS):
+        hashes = ledger.catch_up(group)
+        expected = ledger.expected_counts()
+        for key, fields in hashes.items():
+            report.violations += _differences(key, fields, expected[key])
+    _check_hosts(ledger, report)
+    _check_rules(ledger, report)

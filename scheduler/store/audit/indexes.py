@@ -1,0 +1,122 @@
+"""Each record is sound, and is in just the indexes that its fields imply."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from scheduler.models.records import CheckReport
+from scheduler.models.states import TRANSITIONS, VmState
+from scheduler.store import codec, keys
+from scheduler.store.connection import Connection, chunks
+
+BATCH = 500
+_SETS = (keys.RESERVED, keys.MEMBERS, keys.LOTS)
+_QUEUES = (keys.READY, keys.PARKED)
+_VM_INDEXES = (keys.STATE, keys.DEADLINES, keys.RESERVED, keys.MEMBERS, *_QUEUES)
+_HOST_INDEXES = (keys.HOSTS, keys.LATE)
+# An entry of these serves many records, so it is checked only from the side of the records.
+_SHARED_INDEXES = (keys.LOTS, keys.READY_TENANTS, keys.CHANGES)
+
+
+class _Entry(NamedTuple):
+    index: str
+    member: str
+
+
+# The score that each entry must have; None for any.
+Implied = dict[_Entry, int | None]
+
+
+def _implied_by_vm(vm_id: str, fields: codec.Fields) -> Implied:
+    vm = codec.decode_vm(vm_id, fields)
+    if vm.state not in TRANSITIONS:
+        raise ValueError(f"its state is {vm.state}")
+    if vm.state is not VmState.STOPPED and bool(vm.host) == (vm.state in (VmState.PENDING, VmState.FAILED)):
+        raise ValueError(f"it is {vm.state} and has {'a' if vm.host else 'no'} host")
+    if bool(vm.host) != bool(vm.token):
+        raise ValueError("it has a host without a token, or a token without a host")
+
+    implied: Implied = {_Entry(keys.STATE + vm.state, vm_id): 0}
+    if vm.host:
+        implied[_Entry(keys.RESERVED + vm.host, vm_id)] = implied[_Entry(keys.HOSTS, vm.host)] = None
+    if vm.rules:
+        implied |= {_Entry(keys.MEMBERS + set_id, vm_id): None for set_id in vm.shape().set_ids(vm.tenant)}
+    if vm.state is VmState.PENDING:
+        lot, rank = fields.get("lot"), codec.vm_rank(fields, recovering=bool(fields.get("recovering")))
+        queue = keys.PARKED + lot if lot else keys.READY + vm.tenant
+        implied[_Entry(queue, codec.queue_member(fields["arrival"], vm_id))] = rank.urgency
+        implied[_Entry(keys.LOTS, lot) if lot else _Entry(keys.READY_TENANTS, vm.tenant)] = None
+        if lot:
+            implied[_Entry(keys.CHANGES, f"l:{lot}")] = None
+        if fields.get("expires"):
+            implied[_Entry(keys.DEADLINES, vm_id)] = int(fields["expires"])
+    return implied
+
+
+def _implied_by_host(name: str, fields: codec.Fields) -> Implied:
+    host = codec.decode_host(name, fields, 0, None, guard=False)
+    entries = [_Entry(keys.HOSTS, name), _Entry(keys.CHANGES, f"h:{name}")]
+    return dict.fromkeys([*entries, _Entry(keys.LATE, name)] if host.late else entries)
+
+
+def _implied(record_key: str, fields: codec.Fields, problems: set[str]) -> Implied:
+    imply: Callable[[str, codec.Fields], Implied] = (
+        _implied_by_vm if record_key.startswith(keys.VM) else _implied_by_host
+    )
+    try:
+        return imply(record_key.split(":", 3)[3], fields) if fields else {}
+    except (KeyError, ValueError) as error:
+        problems.add(f"{_short(record_key)} is damaged: {error}")
+        return {}
+
+
+def _short(key: str) -> str:
+    return key.removeprefix(keys.PREFIX)
+
+
+def _owner(entry: _Entry) -> str | None:
+    if entry.index.startswith(_VM_INDEXES):
+        return keys.VM + (codec.member_vm(entry.member) if entry.index.startswith(_QUEUES) else entry.member)
+    return keys.HOST + entry.member if entry.index in _HOST_INDEXES else None
+
+
+def _read_entries(connection: Connection, index_keys: list[str]) -> Iterator[tuple[_Entry, int]]:
+    for batch in chunks(index_keys, BATCH):
+        commands = ["SSCAN" if key.startswith(_SETS) else "ZSCAN" for key in batch]
+        firsts = connection.exchange(
+            *[(command, key, 0, "COUNT", BATCH) for command, key in zip(commands, batch, strict=True)]
+        )
+        for command, key, (cursor, first_page) in zip(commands, batch, firsts, strict=True):
+            for page in [first_page] if cursor == b"0" else connection.scan(command, key):
+                scores = dict.fromkeys(page, 0) if command == "SSCAN" else codec.pairs(page)
+                yield from ((_Entry(key, member.decode()), int(float(score))) for member, score in scores.items())
+
+
+def _agrees(entry: _Entry, implied: Implied, score: int | None) -> bool:
+    return implied[entry] in (None, score) and score is not None if entry in implied else score is None
+
+
+def audit_indexes(connection: Connection, by_prefix: Mapping[str, set[str]], report: CheckReport) -> None:
+    index_keys = [key for prefix in (*_VM_INDEXES, *_HOST_INDEXES, *_SHARED_INDEXES) for key in by_prefix[prefix]]
+    found = dict(_read_entries(connection, index_keys))
+    unclaimed = set(found)
+    problems: set[str] = set()
+    suspects: list[tuple[str, _Entry]] = []
+    report.vms, report.hosts = len(by_prefix[keys.VM]), len(by_prefix[keys.HOST])
+    for batch in chunks([*by_prefix[keys.VM], *by_prefix[keys.HOST]], BATCH):
+        for record_key, fields in zip(batch, connection.run("read_hashes", batch), strict=True):
+            implied = _implied(record_key, fields, problems)
+            suspects += [(record_key, entry) for entry in implied if not _agrees(entry, implied, found.get(entry))]
+            unclaimed.difference_update(entry for entry in implied if _owner(entry) == record_key)
+    suspects += [(owner, entry) for entry in unclaimed if (owner := _owner(entry))]
+
+    for group in chunks(suspects, BATCH):
+        rows = connection.run("audit_entries", [(record_key, *entry) for record_key, entry in group])
+        for (record_key, entry), (fields, score) in zip(group, rows, strict=True):
+            implied = _implied(record_key, fields, problems)
+            concerns_it = entry in implied or _owner(entry) == record_key
+            if concerns_it and not _agrees(entry, implied, int(float(score)) if score else None):
+                how = "is missing from" if not score else "is misplaced in" if entry in implied else "should not be in"
+                problems.add(
+                    f"{_short(record_key)}{'' if fields else ' does not exist, and'} {how} {_short(entry.index)}"
+                )
+    report.violations += sorted(problems)

@@ -1,0 +1,40 @@
+"""Beat's scheduler. Any number of beats may run: each tick is sent by whichever claims it, so all stand by for all."""
+
+import logging
+import os
+import socket
+from typing import Any
+
+from celery.beat import Scheduler
+
+from scheduler.models import queues
+from scheduler.models.errors import UnavailableError
+from workers import context
+
+log = logging.getLogger(__name__)
+
+NAME_VARIABLE = "BERTH_PROCESS_NAME"
+
+
+class SharedScheduler(Scheduler):
+    """Keeps no file: every task is due again within seconds anyway."""
+
+    def install_default_entries(self, data: object) -> None:
+        """Celery's own periodic task cleans up results, which Redis expires by itself."""
+
+    def tick(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            context.pulse(os.environ.get(NAME_VARIABLE) or f"beat@{socket.gethostname()}")
+            return super().tick(*args, **kwargs)
+        except UnavailableError as error:
+            log.warning("%s", error)
+            return 0.5
+
+    def apply_entry(self, entry: Any, producer: Any = None) -> None:
+        try:
+            claimed = context.store().upkeep.claim_tick(entry.task, queues.MAINTENANCE, entry.schedule.seconds)
+        except UnavailableError as error:
+            log.warning("%s skipped: %s", entry.task, error)
+            return
+        if claimed:
+            super().apply_entry(entry, producer)

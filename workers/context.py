@@ -1,0 +1,61 @@
+"""What a worker process keeps from task to task. Each part is made on first use, and so after any fork."""
+
+import time
+from functools import cache
+from typing import TYPE_CHECKING
+
+from scheduler.client import Client
+from scheduler.settings import Settings, load_settings
+from scheduler.store import Store
+
+if TYPE_CHECKING:
+    from scheduler.control.placer import Placer
+
+PULSE_INTERVAL_S = 1.0
+
+
+class Role:
+    """What this worker has been started to do; set before it takes its first task."""
+
+    name = "worker"
+    # It reads the placement queue too, so a call for a pass may be stuck behind the very task that waits for it.
+    may_block_placement = False
+    # A pass may wait for more work without keeping other tasks from running.
+    may_linger = True
+    last_pulse = float("-inf")
+
+
+@cache
+def settings() -> Settings:
+    return load_settings()
+
+
+@cache
+def store() -> Store:
+    return Store(settings().find_redis_url())
+
+
+@cache
+def client() -> Client:
+    return Client(settings().find_redis_url(), assist=_assist)
+
+
+@cache
+def placer() -> "Placer":
+    # Imported here, so that a worker that only takes requests never loads numpy.
+    from scheduler.control.placer import Placer
+
+    return Placer(store(), settings())
+
+
+def pulse(name: str) -> None:
+    """Tells the supervisor, and `berth status`, that this process is making progress."""
+    if time.monotonic() - Role.last_pulse >= PULSE_INTERVAL_S:
+        store().upkeep.pulse(name)
+        Role.last_pulse = time.monotonic()
+
+
+def _assist() -> None:
+    pulse(Role.name)
+    if Role.may_block_placement:
+        placer().serve()

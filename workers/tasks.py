@@ -1,0 +1,155 @@
+"""The Celery tasks. Each parses, calls one operation and translates the result.
+
+A request's id is its task id, so a message that is delivered again has no second effect.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+from celery import Task, signals
+from celery.exceptions import Reject
+from celery.worker import state as worker_state
+
+from scheduler.control import recovery
+from scheduler.models import limits, queues
+from scheduler.models.errors import BerthError, InvalidRequestError, TimedOutError, UnavailableError
+from scheduler.models.fields import Flag, Name, Strict, validate, validate_all
+from scheduler.models.shapes import DEFAULT_TENANT
+from scheduler.models.specs import VmSpec
+from scheduler.models.states import VmState
+from workers import context
+from workers.celery import app
+from workers.context import Role, client
+
+log = logging.getLogger(__name__)
+
+LINGER_S = 1.0
+
+Json = dict[str, Any]
+Result = TypeVar("Result")
+
+
+class VmRef(Strict):
+    name: Name
+    tenant: Name = DEFAULT_TENANT
+
+
+class Batch(Strict):
+    vms: Any
+    gang: Flag = False
+
+
+def request_task(handler: Callable[[Task, Json], object]) -> Task:
+    """A task for producers. A bad request fails once; one that meets an outage goes back on the queue."""
+
+    def run(task: Task, /, *args: object, **fields: object) -> object:
+        if args:
+            raise InvalidRequestError("send the fields as keyword arguments: kwargs={'name': ...}")
+        try:
+            return handler(task, fields)
+        except UnavailableError as error:
+            log.warning("task_requeued task=%s: %s", task.name, error)
+            raise Reject(error.code, requeue=True) from None
+
+    run.__name__, run.__doc__ = handler.__name__, handler.__doc__
+    return app.task(run, name=f"berth.{handler.__name__}", bind=True, throws=(BerthError,), typing=False)
+
+
+def internal_task(handler: Callable[[], None]) -> Task:
+    """A hint to do what is due. Beat repeats it, so it needs no redelivery, result or event."""
+
+    @wraps(handler)
+    def run() -> None:
+        try:
+            context.pulse(Role.name)
+            handler()
+        except UnavailableError as error:
+            log.warning("%s skipped: %s", handler.__name__, error)
+
+    return app.task(run, name=f"berth.{handler.__name__}", ignore_result=True, acks_late=False, send_events=False)
+
+
+def _waiting_if_wanted(task: Task, call: Callable[[bool], Result]) -> Result:
+    """Nobody hears the outcome if the result is ignored. With no worker placing, the answer is "queued"."""
+    try:
+        return call(not task.request.ignore_result)
+    except TimedOutError:
+        return call(False)
+
+
+@request_task
+def schedule_vm(task: Task, fields: Json) -> Json:
+    vm = _waiting_if_wanted(task, lambda wait: client().schedule(fields, wait=wait, request_id=task.request.id))
+    return vm.to_dict()
+
+
+@request_task
+def schedule_vms(task: Task, fields: Json) -> list[Json]:
+    batch = validate(Batch, fields)
+    specs = validate_all(VmSpec, batch.vms, "vms", limits.TASK_BATCH)
+    vms = _waiting_if_wanted(
+        task, lambda wait: client().schedule_many(specs, gang=batch.gang, wait=wait, request_id=task.request.id)
+    )
+    return [vm.to_dict() for vm in vms]
+
+
+@request_task
+def get_vm(task: Task, fields: Json) -> Json:
+    vm = validate(VmRef, fields)
+    return client().get(vm.name, vm.tenant).to_dict()
+
+
+@request_task
+def start_vm(task: Task, fields: Json) -> Json:
+    vm = validate(VmRef, fields)
+    started = _waiting_if_wanted(
+        task, lambda wait: client().start(vm.name, vm.tenant, wait=wait, request_id=task.request.id)
+    )
+    return started.to_dict()
+
+
+@request_task
+def stop_vm(task: Task, fields: Json) -> Json:
+    vm = validate(VmRef, fields)
+    return client().stop(vm.name, vm.tenant, request_id=task.request.id).to_dict()
+
+
+@request_task
+def delete_vm(task: Task, fields: Json) -> Json:
+    vm = validate(VmRef, fields)
+    client().delete(vm.name, vm.tenant, request_id=task.request.id)
+    return {"name": vm.name, "tenant": vm.tenant, "state": VmState.DELETED, "host": None, "reason": None}
+
+
+@internal_task
+def place() -> None:
+    context.placer().serve(LINGER_S if Role.may_linger else 0, lambda: worker_state.should_stop is not None)
+
+
+@internal_task
+def sweep_hosts() -> None:
+    recovery.sweep_hosts(context.store(), context.settings())
+
+
+@internal_task
+def redrive() -> None:
+    recovery.redrive(context.store())
+
+
+@internal_task
+def probe() -> None:
+    """Does nothing but pulse, which shows the supervisor that this worker still runs tasks."""
+
+
+@signals.worker_init.connect
+def _learn_role(sender: Any, **_: object) -> None:
+    consumed = set(app.amqp.queues.consume_from)
+    one_at_a_time = sender.concurrency == 1 or "solo" in str(sender.pool_cls)
+    Role.name = sender.hostname
+    Role.may_block_placement = {queues.PLACEMENT, queues.REQUESTS} <= consumed
+    Role.may_linger = not (one_at_a_time and consumed & {queues.REQUESTS, queues.MAINTENANCE})
+    if queues.PLACEMENT in consumed:
+        # Loads numpy now, and not during the first request.
+        context.placer()
