@@ -13,6 +13,7 @@ from scheduler.models.views import HostView
 from scheduler.placement.ranking import Floats, Ints, Mask
 from scheduler.placement.rooms import HostKind, Rooms, Vector
 
+# Of the hosts, the most that are kept for VMs that fit nowhere else.
 LARGEST_SHARE = 0.05
 _NO_ROWS: Ints = np.zeros(0, np.int64)
 
@@ -70,8 +71,12 @@ class Fleet:
 
     def _largest(self) -> Mask:
         size = (self.capacity[:2] / self.mean_host[:2, None]).sum(axis=0)
-        largest = np.zeros(len(size), bool)
-        largest[np.argsort(size, kind="stable")[len(size) - int(LARGEST_SHARE * len(size)) :]] = True
+        ascending = np.argsort(size, kind="stable")
+        kept = LARGEST_SHARE * len(size)
+        # Hosts that stand out may be the only home for a giant VM.
+        largest: Mask = size > size[ascending[: len(size) - int(kept)]].max(initial=0)
+        # Among equals a smaller reserve does better: a large one crowds the other hosts too early.
+        largest[ascending[len(size) - round(0.4 * kept) :]] = True
         return largest
 
     def _free_of(self, host: HostView) -> Vector:

@@ -9,8 +9,8 @@ from collections import Counter
 from scheduler.models.shapes import Amounts
 from scheduler.models.views import Mix
 
-# A request's weight falls by e over this many arrivals.
-MEMORY_ARRIVALS = 8192
+# A request's weight falls by e over this many arrivals. A shorter memory chases bursts, and turns more VMs away.
+MEMORY_ARRIVALS = 32768
 MOST_SHAPES = 1024
 # Publishing voids all cached scores, so it is done less often as the mix settles.
 LONGEST_PERIOD = 1024
@@ -24,7 +24,7 @@ class RequestMix:
 
     def adopt(self, mix: Mix) -> None:
         self.published = mix
-        self._period = min(LONGEST_PERIOD, sum(mix.values()) / 4)
+        self._period = min(LONGEST_PERIOD, sum(mix.values()) / 8)
 
     def sizes(self) -> set[Amounts]:
         return self.published.keys() | self._recent.keys()
