@@ -71,6 +71,11 @@ class Stack:
             count: Any = server.zcard(f"{STATE}scheduled")
         return int(count)
 
+    def wait_until_idle(self) -> None:
+        """Flower lags behind a burst, and would take processor time from the next measurement."""
+        children = self.process.children()
+        wait_until(lambda: max(child.cpu_percent(0.05) for child in children) < 30)
+
     def wait_until_placed(self, count: int) -> None:
         wait_until(lambda: self.placed() >= count)
 

@@ -56,6 +56,7 @@ def _producer(running: Stack) -> Any:
 
 def _rate(running: Stack, vms: list[Spec], prepare: Callable[[], Sender], callers: int = CALLERS) -> float:
     """From the first request to the last placement."""
+    running.wait_until_idle()
     goal = running.placed() + len(vms)
     began = in_processes(callers, vms, prepare)
     running.wait_until_placed(goal)
@@ -100,6 +101,7 @@ def _empty_workers(running: Stack) -> Iterator[None]:
 
 
 def _empty_rate(running: Stack, vms: list[Spec], *, results: bool) -> float:
+    running.wait_until_idle()
     began = in_processes(CALLERS, vms, lambda: _task_sender(running, EMPTY, EMPTY, results=results))
     with redis.Redis.from_url(running.url) as server:
         wait_until(lambda: not server.exists(EMPTY, "berth.unacked"))

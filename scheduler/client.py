@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from scheduler.models.answers import Capacity, Explanation, Loss
 from scheduler.models.errors import InvalidRequestError, TimedOutError, host_not_found, vm_not_found
-from scheduler.models.fields import checked, parse_name, parse_text, validate, validate_all
+from scheduler.models.fields import parse_name, parse_text
 from scheduler.models.records import Change, CheckReport, Host, LogEntry, Status, Tenant, Vm
 from scheduler.models.shapes import DEFAULT_TENANT, Shape
 from scheduler.models.specs import HostSpec, RuleSpec, Size, TenantSpec, VmSpec
 from scheduler.models.states import TRANSITIONS, VmState
+from scheduler.models.validation import checked, validate, validate_all
 from scheduler.operations.manifest import Application, refuse_repeats
-from scheduler.operations.submission import Progress, Submission, Waiting, new_id
+from scheduler.operations.submission import Progress, Submission, Waiting, encode_many, encode_one, new_id
 from scheduler.settings import load_settings
 from scheduler.store import Store
 from scheduler.store.audit import audit
@@ -83,7 +84,7 @@ class Client:
 
         The same request again returns the same VM. A different one under that name is a conflict.
         """
-        submission = Submission(self._store, [validate(VmSpec, spec)], _request_id(request_id))
+        submission = Submission(self._store, encode_one(spec), _request_id(request_id))
         return submission.send(Waiting(timeout, _nothing, self._assist) if wait else None)[0]
 
     def schedule_many(
@@ -97,7 +98,7 @@ class Client:
         progress: Progress = _nothing,
     ) -> list[Vm]:
         """Like `schedule`, in order; one bad request stores none. A gang is placed whole, or waits whole."""
-        submission = Submission(self._store, validate_all(VmSpec, specs, "vms"), _request_id(request_id), gang=gang)
+        submission = Submission(self._store, encode_many(specs), _request_id(request_id), gang=gang)
         return submission.send(Waiting(timeout, progress, self._assist) if wait else None)
 
     def get(self, name: str, tenant: str = DEFAULT_TENANT) -> Vm:

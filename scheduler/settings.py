@@ -9,8 +9,9 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from scheduler.models.errors import InvalidRequestError, UnavailableError
-from scheduler.models.fields import Seconds, Strict, validate
+from scheduler.models.fields import Seconds
 from scheduler.models.units import parse_whole
+from scheduler.models.validation import Strict, validate
 
 PREFIX = "BERTH_"
 CONFIG_VARIABLE = "BERTH_CONFIG"

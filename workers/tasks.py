@@ -3,22 +3,24 @@
 A request's id is its task id, so a message that is delivered again has no second effect.
 """
 
+import gc
 import logging
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from celery import Task, signals
 from celery.exceptions import Reject
 from celery.worker import state as worker_state
+from pydantic import Field
 
 from scheduler.control import recovery
 from scheduler.models import limits, queues
 from scheduler.models.errors import BerthError, InvalidRequestError, TimedOutError, UnavailableError
-from scheduler.models.fields import Flag, Name, Strict, validate, validate_all
+from scheduler.models.fields import Flag, Name
 from scheduler.models.shapes import DEFAULT_TENANT
-from scheduler.models.specs import VmSpec
 from scheduler.models.states import VmState
+from scheduler.models.validation import Strict, validate
 from workers import context
 from workers.celery import app
 from workers.context import Role, client
@@ -37,7 +39,7 @@ class VmRef(Strict):
 
 
 class Batch(Strict):
-    vms: Any
+    vms: Annotated[list[Any], Field(max_length=limits.TASK_BATCH)]
     gang: Flag = False
 
 
@@ -88,9 +90,8 @@ def schedule_vm(task: Task, fields: Json) -> Json:
 @request_task
 def schedule_vms(task: Task, fields: Json) -> list[Json]:
     batch = validate(Batch, fields)
-    specs = validate_all(VmSpec, batch.vms, "vms", limits.TASK_BATCH)
     vms = _waiting_if_wanted(
-        task, lambda wait: client().schedule_many(specs, gang=batch.gang, wait=wait, request_id=task.request.id)
+        task, lambda wait: client().schedule_many(batch.vms, gang=batch.gang, wait=wait, request_id=task.request.id)
     )
     return [vm.to_dict() for vm in vms]
 
@@ -153,3 +154,6 @@ def _learn_role(sender: Any, **_: object) -> None:
     if queues.PLACEMENT in consumed:
         # Loads numpy now, and not during the first request.
         context.placer()
+    # Passes and batches make many objects and few cycles; at its default pace the collector takes a third of the time.
+    gc.freeze()
+    gc.set_threshold(50_000)

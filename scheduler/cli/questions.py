@@ -107,6 +107,7 @@ def simulate(
     from scheduler import simulator
     from scheduler.files.tables import read_table
     from scheduler.models.specs import HostSpec, TraceVm
+    from scheduler.models.validation import validate_all
     from scheduler.settings import load_settings
 
     names = [name.strip() for text in policy or [load_settings().policy] for name in text.lower().split(",")]
@@ -115,12 +116,13 @@ def simulate(
         raise typer.BadParameter("--placements needs one policy.")
     fleet, trace = read_table(hosts, HostSpec), read_table(vms, TraceVm)
     output.warn(fleet.warnings + trace.warnings)
-    with output.progress("Replaying", len(policies) * len(trace.specs)) as advance:
-        runs = [simulator.simulate(fleet.specs, trace.specs, name, advance) for name in policies]
+    host_specs, vm_specs = validate_all(HostSpec, fleet.rows, "hosts"), validate_all(TraceVm, trace.rows, "vms")
+    with output.progress("Replaying", len(policies) * len(vm_specs)) as advance:
+        runs = [simulator.simulate(host_specs, vm_specs, name, advance) for name in policies]
     if placements:
         with placements.open("w", newline="", encoding="utf-8") as file:
             rows = [
-                [_as_text(vm.name), _as_text(host or "")] for vm, host in zip(trace.specs, runs[0].hosts, strict=True)
+                [_as_text(vm.name), _as_text(host or "")] for vm, host in zip(vm_specs, runs[0].hosts, strict=True)
             ]
             csv.writer(file, lineterminator="\n").writerows([["name", "host"], *rows])
     if plot:

@@ -16,7 +16,7 @@ from scheduler.store import Store
 
 log = logging.getLogger(__name__)
 
-BATCH = 500
+BATCH = 400
 # One task runs passes for at most this long, so that its worker can see to other messages.
 SHIFT_S = 2.0
 LEASE_S = SHIFT_S + 1.5

@@ -6,18 +6,17 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import charset_normalizer
 
 from scheduler.files.reading import read_bytes
 from scheduler.models import limits
 from scheduler.models.errors import InvalidRequestError
-from scheduler.models.fields import SIZE_FIELDS, suggestion, validate
-from scheduler.models.specs import HostSpec, TraceVm, VmSpec
+from scheduler.models.fields import SIZE_FIELDS
+from scheduler.models.specs import HostSpec, VmSpec
 from scheduler.models.units import shown
-
-Spec = TypeVar("Spec", HostSpec, VmSpec, TraceVm)
+from scheduler.models.validation import Lookalikes, suggestion
 
 HEADER_WITHIN_ROWS = 50
 _DELIMITERS = ",;\t|"
@@ -27,8 +26,9 @@ _VALUE_SEPARATOR = re.compile(r"[,;|]")
 _DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}(?!\d)")
 
 
-class Table(NamedTuple, Generic[Spec]):
-    specs: list[Spec]
+class Table(NamedTuple):
+    # Fields for the model, all checked against it.
+    rows: list[dict[str, Any]]
     warnings: list[str]
 
 
@@ -39,7 +39,7 @@ class _Column(NamedTuple):
     key: str | None = None
 
 
-def read_table(path: Path, model: type[Spec]) -> Table[Spec]:
+def read_table(path: Path, model: type[HostSpec | VmSpec]) -> Table:
     decoded = charset_normalizer.from_bytes(
         read_bytes(path), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
     ).best()
@@ -81,7 +81,7 @@ def _find_header(text: str) -> tuple[str, int, list[str]]:
     return best[1:]
 
 
-def _read_header(header: Sequence[str], model: type[Spec]) -> tuple[list[_Column], list[str]]:
+def _read_header(header: Sequence[str], model: type[HostSpec | VmSpec]) -> tuple[list[_Column], list[str]]:
     columns, ignored = {}, []
     for index, title in enumerate(header):
         field = _field_of(title)
@@ -111,9 +111,10 @@ def _read_header(header: Sequence[str], model: type[Spec]) -> tuple[list[_Column
 
 
 def _read_rows(
-    rows: Iterator[tuple[int, list[str]]], header: list[str], columns: list[_Column], model: type[Spec], delimiter: str
-) -> list[Spec]:
-    specs: list[Spec] = []
+    rows: Iterator[tuple[int, list[str]]], header: list[str], columns: list[_Column], model: type[HostSpec | VmSpec], delimiter: str
+) -> list[dict[str, Any]]:
+    checked: list[dict[str, Any]] = []
+    check = Lookalikes(model, lambda spec: None)
     row_of: dict[tuple[str, str], int] = {}
     width = max(index for index, title in enumerate(header) if title.strip()) + 1
     for number, cells in rows:
@@ -128,16 +129,16 @@ def _read_rows(
         if delimiter == ";":
             _refuse_dotted_thousands(fields, number)
         try:
-            spec = validate(model, fields)
+            name, _ = check(fields)
         except InvalidRequestError as error:
             raise InvalidRequestError(f"row {number}: {error.message}") from None
-        first = row_of.setdefault((fields.get("tenant", "default"), spec.name), number)
+        first = row_of.setdefault((fields.get("tenant", "default"), name), number)
         if first != number:
-            raise InvalidRequestError(f"row {number}: name: {spec.name!r} is also in row {first}")
-        if len(specs) == limits.BATCH:
+            raise InvalidRequestError(f"row {number}: name: {name!r} is also in row {first}")
+        if len(checked) == limits.BATCH:
             raise InvalidRequestError(f"has more than {limits.BATCH:,} rows")
-        specs.append(spec)
-    return specs
+        checked.append(fields)
+    return checked
 
 
 def _read_cells(cells: Sequence[str], columns: Sequence[_Column]) -> dict[str, Any]:

@@ -1,16 +1,13 @@
-"""Field types that the request models share, and the translation of pydantic's errors into ours."""
+"""Field types that the request models share."""
 
-import difflib
 import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
-from typing import Annotated, Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from scheduler.models import limits
-from scheduler.models.errors import InvalidRequestError
 from scheduler.models.units import BYTES_PER_UNIT, parse_duration_s, parse_number, parse_size_mib, parse_whole, shown
 
 _RESOURCE_NAME = re.compile(r"[a-z][a-z0-9_./-]{0,62}")
@@ -41,14 +38,12 @@ def parse_name(value: object) -> str:
 
 
 def parse_label_value(value: object) -> str:
-    if isinstance(value, bool | float):
-        return str(value).lower()
-    return parse_text(value)
+    return str(value).lower() if type(value) in (bool, float) else parse_text(value)
 
 
 def _by_key(mapping: object, most: int, parse_value: Callable[[Any], Any]) -> dict[str, Any]:
     """Keys are lower-cased, since spreadsheet columns come in any letter case."""
-    if not isinstance(mapping, Mapping):
+    if not isinstance(mapping, (dict, Mapping)):
         raise ValueError(f"must be a mapping of names to values, not {shown(mapping)}")
     if len(mapping) > most:
         raise ValueError(f"has more than {most} entries")
@@ -65,7 +60,7 @@ def _by_key(mapping: object, most: int, parse_value: Callable[[Any], Any]) -> di
 
 
 def _label_values(value: object) -> str | list[str]:
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         return parse_label_value(value)
     if not 0 < len(value) <= limits.LABEL_VALUES:
         raise ValueError(f"must list 1 to {limits.LABEL_VALUES} values")
@@ -73,7 +68,15 @@ def _label_values(value: object) -> str | list[str]:
 
 
 def _labels(mapping: object) -> dict[str, str | list[str]]:
+    if type(mapping) is dict and len(mapping) <= limits.LABELS and set(map(type, mapping.values())) == {str}:
+        return _plain_labels(tuple(mapping.items()))
     return _by_key(mapping, limits.LABELS, _label_values)
+
+
+@lru_cache(maxsize=1024)
+def _plain_labels(items: tuple[tuple[str, str], ...]) -> dict[str, str | list[str]]:
+    """The same few labels come with request after request. pydantic copies the result."""
+    return _by_key(dict(items), limits.LABELS, _label_values)
 
 
 def _amount(least: int) -> Callable[[object], int]:
@@ -148,7 +151,7 @@ def _quota(mapping: object) -> dict[str, int]:
 
 
 def _flag(value: object) -> object:
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if type(value) in (int, float):
         raise ValueError(f"must be true or false, not {shown(value)}")
     return value
 
@@ -168,87 +171,3 @@ Labels = Annotated[dict[str, str | list[str]], BeforeValidator(_labels)]
 Resources = Annotated[dict[str, int], BeforeValidator(_resources)]
 Overcommit = Annotated[dict[str, float], BeforeValidator(_overcommit)]
 Quota = Annotated[dict[str, int], BeforeValidator(_quota)]
-
-
-class Strict(BaseModel):
-    """Refuses unknown fields. Validators are built on first use, which keeps commands quick to start."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
-
-    # Fields that users may know from elsewhere, with why this version refuses them.
-    unsupported: ClassVar[dict[str, str]] = {}
-
-
-Model = TypeVar("Model", bound=Strict)
-
-
-def validate(model: type[Model], given: object, where: str = "") -> Model:
-    """`where` says which item of a batch or file this is."""
-    if isinstance(given, model):
-        return given
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        # A misspelt field also shows as a missing one; the misspelling is the cause.
-        first = min(error.errors(include_url=False), key=lambda details: details["type"] != "extra_forbidden")
-        problem = _describe(model, first)
-        raise InvalidRequestError(f"{where}: {problem}" if where else problem) from None
-
-
-def validate_all(model: type[Model], items: Iterable[object], label: str, most: int = limits.BATCH) -> list[Model]:
-    if isinstance(items, str | bytes | Mapping | BaseModel) or not isinstance(items, Iterable):
-        raise InvalidRequestError(f"{label}: must be a list, not {shown(items)}")
-    models = []
-    for index, item in enumerate(items):
-        if index == most:
-            raise InvalidRequestError(f"{label}: more than {most:,} in one request")
-        try:
-            models.append(validate(model, item))
-        except InvalidRequestError as error:
-            name = f" ({shown(item['name'])})" if isinstance(item, Mapping) and item.get("name") else ""
-            raise InvalidRequestError(f"{label}[{index}]{name}: {error.message}") from None
-    return models
-
-
-def checked(field: str, parse: Callable[[object], str], value: object) -> str:
-    """One argument, under the same rules as the field of a model."""
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise InvalidRequestError(f"{field}: {error}") from None
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(word.lower()[:100], list(known), n=1, cutoff=0.5)
-    return f"; did you mean {near[0]!r}?" if near else ""
-
-
-@cache
-def _field_names(model: type[Strict]) -> list[str]:
-    return [name.removesuffix("_mib") for name in model.model_fields]
-
-
-def _model_at(model: type[Strict], path: Iterable[int | str]) -> type[Strict]:
-    for step in path:
-        annotation = model.model_fields[str(step)].annotation
-        candidates = [annotation, *getattr(annotation, "__args__", ())]
-        model = next((c for c in candidates if isinstance(c, type) and issubclass(c, Strict)), model)
-    return model
-
-
-def _describe(model: type[Strict], details: ErrorDetails) -> str:
-    path = details["loc"]
-    field = ".".join(str(step)[:50] for step in path if str(step).isprintable())
-    match details["type"]:
-        case "extra_forbidden":
-            owner, name = _model_at(model, path[:-1]), str(path[-1])
-            problem = owner.unsupported.get(name) or "unknown field" + suggestion(name, _field_names(owner))
-        case "missing":
-            field, problem = field.removesuffix("_mib"), "is required"
-        case "value_error":
-            problem = str(details["ctx"]["error"])
-        case "model_type":
-            problem = f"must be a mapping of fields, not {shown(details['input'])}"
-        case _:
-            problem = details["msg"].replace("Input should", "must")
-    return f"{field}: {problem}" if field else problem

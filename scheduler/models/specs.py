@@ -23,13 +23,13 @@ from scheduler.models.fields import (
     Quota,
     Resources,
     Seconds,
-    Strict,
     Text,
     Weight,
     sizes_in_mib,
 )
 from scheduler.models.shapes import BY_HOST, CPU, DEFAULT_TENANT, DISK, MEMORY
 from scheduler.models.states import Storage
+from scheduler.models.validation import Strict
 
 
 def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class Size(Strict):
     @model_validator(mode="before")
     @classmethod
     def _convert_sizes(cls, given: object) -> object:
-        return sizes_in_mib(given, round_up=cls.rounds_up) if isinstance(given, Mapping) else given
+        return sizes_in_mib(given, round_up=cls.rounds_up) if isinstance(given, (dict, Mapping)) else given
 
     def amounts(self) -> dict[str, int]:
         disk = {DISK: self.disk_mib} if self.disk_mib else {}

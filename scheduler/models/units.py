@@ -71,7 +71,7 @@ def parse_whole(value: object) -> int:
 
 def parse_size_mib(value: object, unit: str = "", *, round_up: bool) -> int:
     """`unit` is the one that the field or column names, if it names one."""
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, (str, int, float)):
         raise ValueError(f"must be a size such as 4GiB, not {shown(value)}")
     return _parse_size_mib(value, unit, round_up)
 

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from scheduler.models.errors import InvalidRequestError
-from scheduler.models.fields import validate, validate_all
 from scheduler.models.records import Change, Host, Tenant, Vm
 from scheduler.models.specs import HostSpec, Manifest, TenantSpec, VmSpec
-from scheduler.operations.submission import Submission, Waiting, new_id
+from scheduler.models.validation import validate, validate_all
+from scheduler.operations.submission import Submission, Waiting, encode_many, new_id
 from scheduler.store import Store
 from scheduler.store.connection import chunks
 from scheduler.store.vms import BATCH, conflict, no_quota_to_grow, no_room_to_grow
@@ -68,7 +68,7 @@ class Application:
             ),
         ]
         new_vms, updates = self._compare_vms(vms)
-        self._submission = Submission(store, new_vms, new_id())
+        self._submission = Submission(store, encode_many(new_vms), new_id())
         self._submission.check()
         self._updates, self._resizes, self._resized_on = self._check_resizes(updates)
 

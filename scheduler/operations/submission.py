@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,6 +12,7 @@ from scheduler.models import limits
 from scheduler.models.errors import ConflictError, InvalidRequestError, TimedOutError
 from scheduler.models.records import Vm
 from scheduler.models.specs import VmSpec
+from scheduler.models.validation import Lookalikes, each, validate
 from scheduler.store import Store, codec
 from scheduler.store.connection import chunks
 from scheduler.store.vms import BATCH, Stored, set_label_conflict
@@ -27,18 +28,39 @@ def new_id() -> str:
     return os.urandom(10).hex()
 
 
-def _distinct(specs: Sequence[VmSpec], ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+class _Encoder:
+    """Validates requests into what the store takes, and checks that they agree with each other."""
+
+    def __init__(self) -> None:
+        self._set_labels: dict[tuple[str, str, str], str] = {}
+        self._split = Lookalikes(VmSpec, self._encode)
+
+    def __call__(self, item: object) -> Stored:
+        name, (tenant, fields) = self._split(item)
+        return f"{tenant}/{name}", fields
+
+    def _encode(self, spec: VmSpec) -> tuple[str, dict[str, str]]:
+        for kind, rule in (("apart", spec.apart), ("together", spec.together)):
+            if rule and (label := self._set_labels.setdefault((spec.tenant, kind, rule.set), rule.by)) != rule.by:
+                raise set_label_conflict(spec.id, kind, label)
+        return spec.tenant, codec.encode_vm(spec)
+
+
+def encode_one(spec: object) -> list[Stored]:
+    valid = validate(VmSpec, spec)
+    return [(valid.id, codec.encode_vm(valid))]
+
+
+def encode_many(specs: Iterable[object]) -> list[Stored]:
+    return list(each(specs, "vms", _Encoder()))
+
+
+def _distinct(vms: Sequence[Stored]) -> list[Stored]:
     encoded: dict[str, dict[str, Any]] = {}
-    set_labels: dict[tuple[str, str, str], str] = {}
-    for spec, vm_id in zip(specs, ids, strict=True):
-        fields = codec.encode_vm(spec)
+    for vm_id, fields in vms:
         if encoded.setdefault(vm_id, fields) != fields:
-            raise ConflictError(f"the VM {spec.name!r} is asked for twice, in different ways")
-        if spec.apart or spec.together:
-            for kind, rule in (("apart", spec.apart), ("together", spec.together)):
-                if rule and (label := set_labels.setdefault((spec.tenant, kind, rule.set), rule.by)) != rule.by:
-                    raise set_label_conflict(vm_id, kind, label)
-    return encoded
+            raise ConflictError(f"the VM {vm_id.partition('/')[2]!r} is asked for twice, in different ways")
+    return list(encoded.items())
 
 
 def _in_queue_order(vms: list[Stored]) -> list[Stored]:
@@ -54,14 +76,14 @@ def _in_queue_order(vms: list[Stored]) -> list[Stored]:
 
 
 class Submission:
-    def __init__(self, store: Store, specs: Sequence[VmSpec], request_id: str, *, gang: bool = False) -> None:
-        if gang and len(specs) > limits.GANG:
+    def __init__(self, store: Store, vms: Sequence[Stored], request_id: str, *, gang: bool = False) -> None:
+        if gang and len(vms) > limits.GANG:
             raise InvalidRequestError(f"gang: has more than {limits.GANG:,} VMs")
-        if gang and len({spec.tenant for spec in specs}) > 1:
+        if gang and len({vm_id.partition("/")[0] for vm_id, _ in vms}) > 1:
             raise InvalidRequestError("gang: its VMs must all be of one tenant")
         self._store, self._gang = store, gang
-        self._ids = [spec.id for spec in specs]
-        vms = list(_distinct(specs, self._ids).items())
+        self._ids = [vm_id for vm_id, _ in vms]
+        vms = _distinct(vms)
         batches = [vms] if gang or len(vms) <= BATCH else list(chunks(_in_queue_order(vms), BATCH))
         self._batches = [(batch, f"{request_id}:{number}") for number, batch in enumerate(batches) if batch]
 

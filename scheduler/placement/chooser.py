@@ -10,7 +10,7 @@ from scheduler.models.shapes import Selector, SetRule, Shape
 from scheduler.models.views import Mix
 from scheduler.placement.fleet import Fleet
 from scheduler.placement.policies import Candidates, PolicyFactory
-from scheduler.placement.ranking import LATE, MISSED_PREFERENCE, RULED_OUT, Ints, best_row, score_bits
+from scheduler.placement.ranking import LATE, MISSED_PREFERENCE, RULED_OUT, UNLABELLED, Ints, best_row, score_bits
 from scheduler.placement.rooms import Vector
 from scheduler.placement.sets import Members
 
@@ -49,19 +49,23 @@ class Chooser:
     def standings(self, need: Vector, shape: Shape, sets: Sequence[tuple[SetRule, Members]]) -> Ints:
         """(hosts,) int64, as ranking.py describes."""
         standings = self._room_scores(need).take(self.fleet.rooms.room_of)
-        standings += self._label_standings(shape.require, shape.prefer, shape.needed_keys())
-        # Soft rules go last, because they look at which hosts are left.
-        for rule, members in sorted(sets, key=lambda item: item[0].soft):
+        standings += self._label_standings(shape.require, shape.prefer, tuple([(rule.by, rule.soft) for rule, _ in sets]))
+        # `apart` goes last, because when it is soft it looks at which hosts are left.
+        for rule, members in reversed(sets):
             members.weigh(rule, standings)
         return standings
 
-    def _rank_labels(self, require: Selector, prefer: Selector, needed_keys: tuple[str, ...]) -> Ints:
+    def _rank_labels(self, require: Selector, prefer: Selector, set_labels: tuple[tuple[str, bool], ...]) -> Ints:
+        """`set_labels` has the label of each set rule, and whether the rule is soft."""
         fleet = self.fleet
         standings, allowed = np.arange(len(fleet)), fleet.matching(require)
         for preference in prefer:
             standings += ~fleet.matching((preference,)) * MISSED_PREFERENCE
-        for key in needed_keys:
-            allowed &= fleet.labelled(key)
+        for key, soft in set_labels:
+            if soft:
+                standings |= ~fleet.labelled(key) * UNLABELLED
+            else:
+                allowed &= fleet.labelled(key)
         return np.where(allowed, standings, RULED_OUT)
 
     def _room_scores(self, need: Vector) -> Ints:

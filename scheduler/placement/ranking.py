@@ -1,6 +1,6 @@
 """A host's standing for a VM is one int64, lowest best, so that a choice is one addition and one argmin.
 
-From the top bit down: ruled out | late | soft set rules | preferences missed | the policy's score | row.
+From the top bit down: ruled out | late | lacks a soft rule's label | breaks soft set rules | preferences missed | the policy's score | row.
 """
 
 import numpy as np
@@ -16,9 +16,10 @@ _SCORE_STEPS = 2**16
 MISSED_PREFERENCE = 2**49
 CROWDED = 2**54
 MOST_CROWDING = 15
-LATE = 2**59
-# Up to seven of these can be added without overflow.
-RULED_OUT = 2**60
+UNLABELLED = 2**59
+LATE = 2**60
+# Up to three of these can be added to all of the above without overflow.
+RULED_OUT = 2**61
 
 
 def score_bits(scores: Floats) -> Ints:

@@ -40,10 +40,13 @@ class Members:
             self._by_row = by_row
         return by_row
 
+    def _home_values(self) -> tuple[str, ...]:
+        most = max(self.counts.values())
+        return tuple([value for value, count in self.counts.items() if count == most])
+
     def home(self) -> Mask:
         """The hosts that are where most members are."""
-        most = max(self.counts.values())
-        return self._fleet.matching(((self._by, tuple(v for v, count in self.counts.items() if count == most)),))
+        return self._fleet.matching(((self._by, self._home_values()),))
 
     def allows(self, rule: SetRule) -> Mask:
         """Which hosts keep the rule."""
@@ -53,22 +56,35 @@ class Members:
         return labelled & (self.neighbours() == 0) if rule.kind == "apart" else self.home()
 
     def weigh(self, rule: SetRule, standings: Ints) -> None:
-        """Worsens, in place, the standing of each host that would break the rule.
-
-        Under a hard rule, the caller has ruled out the hosts without the label.
-        """
-        if rule.soft and rule.kind == "together":
-            standings += ~self.allows(rule) * (CROWDED * MOST_CROWDING)
+        """Worsens, in place, the standing of each host that has the label and would break the rule."""
+        if not self.counts:
+            return
+        if rule.kind == "together":
+            self._draw_home(rule, standings)
         elif rule.soft:
-            # Measured from the emptiest domain, so that a large set goes on spreading evenly.
-            neighbours, labelled = self.neighbours(), self._fleet.labelled(self._by)
-            fewest = neighbours.min(where=labelled & (standings < RULED_OUT), initial=2**31)
-            standings += np.where(labelled, np.clip(neighbours - fewest, 0, MOST_CROWDING), MOST_CROWDING) * CROWDED
-        elif rule.kind == "apart" and len(self.counts) <= _FEW_DOMAINS:
+            self._spread(standings)
+        elif len(self.counts) > _FEW_DOMAINS:
+            standings[self.neighbours() > 0] = RULED_OUT
+        else:
             for value in self.counts:
                 standings[self._fleet.rows_in(self._by, value)] = RULED_OUT
-        elif self.counts:
-            standings[~self.allows(rule)] = RULED_OUT
+
+    def _draw_home(self, rule: SetRule, standings: Ints) -> None:
+        homes = [self._fleet.rows_in(self._by, value) for value in self._home_values()]
+        kept = [standings[rows] for rows in homes]
+        standings += CROWDED * MOST_CROWDING if rule.soft else RULED_OUT
+        for rows, before in zip(homes, kept, strict=True):
+            standings[rows] = before
+
+    def _spread(self, standings: Ints) -> None:
+        if sum(self.counts.values()) <= MOST_CROWDING:
+            for value, count in self.counts.items():
+                standings[self._fleet.rows_in(self._by, value)] += count * CROWDED
+            return
+        # Measured from the emptiest domain, so that a large set goes on spreading evenly.
+        neighbours = self.neighbours()
+        fewest = neighbours.min(where=self._fleet.labelled(self._by) & (standings < RULED_OUT), initial=2**31)
+        standings += np.minimum(np.maximum(neighbours - fewest, 0), MOST_CROWDING) * CROWDED
 
 
 class Sets:

@@ -16,7 +16,7 @@ from scheduler.store import codec, keys
 from scheduler.store.connection import Call, Connection, chunks
 from scheduler.store.hosts import put_hosts_call, put_tenants_call
 
-BATCH = 500
+BATCH = 400
 
 # A VM's id and its hash fields.
 Stored = tuple[str, dict[str, Any]]
@@ -79,7 +79,10 @@ class VmStore:
         return results
 
     def _submit(self, vms: Sequence[Stored], args: Mapping[str, object]) -> dict[str, Any]:
-        reply: dict[str, Any] = self._connection.run("submit", {**args, "vms": vms})
+        numbers: dict[tuple[tuple[str, str], ...], int] = {}
+        spec_of = [numbers.setdefault(tuple(fields.items()), len(numbers)) for _, fields in vms]
+        batch = {"ids": [vm_id for vm_id, _ in vms], "specs": list(map(dict, numbers)), "spec_of": spec_of}
+        reply: dict[str, Any] = self._connection.run("submit", {**args, **batch})
         match reply.get("refused"), reply.get("detail"):
             case "conflict", [index, field]:
                 raise conflict(vms[index][0], field)

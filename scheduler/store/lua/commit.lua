@@ -34,7 +34,7 @@ local function place(vm, host_name)
   placed = placed + 1
   end_wait(vm)
   put(vm, 'host', host_name)
-  put(vm, 'token', args.token .. placed)
+  put(vm, 'token', args.token .. digits(placed))
   move(vm, 'scheduled', 'placed', 'on ' .. host_name .. ' by ' .. args.policy)
   call('SADD', K.reserved .. host_name, vm.id)
   answer(vm)

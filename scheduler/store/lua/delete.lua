@@ -12,7 +12,5 @@ return change_once(function(vm)
     call('SREM', K.members .. rule.id, vm.id)
     if call('EXISTS', K.members .. rule.id) == 0 then call('HDEL', K.set_labels, rule.id) end
   end
-  call('ZREM', K.state .. vm.state, vm.id)
-  call('DEL', K.vm .. vm.id)
-  vm.writes = {}
+  erase(vm)
 end)

@@ -1,17 +1,18 @@
 #!lua
 -- submit.lua: store new VMs as pending.
--- Args     request, waiter, gang (a lot id), check_only, vms: for each, {id, spec fields}
+-- Args     request, waiter, gang (a lot id), check_only, ids, specs (the distinct sets of spec fields),
+--          spec_of (for each id, which of them, from 0)
 -- Returns  now, and known: {index, row} for each VM that this call did not create; row is false if it was deleted
 -- Refuses  conflict {index, field}; set_label {index, kind, label}
 -- Replay   creates nothing, so a VM that was deleted since stays deleted
 --#include parse
 --#include queue
 --#include request
-local SPEC_FIELDS = C.spec_fields
+local SPEC_FIELDS, NONE = C.spec_fields, {}
 local replayed, known, fresh = was_seen(args.request), {}, {}
 
-for index, item in ipairs(args.vms) do
-  local vm_id, spec = item[1], item[2]
+for index, vm_id in ipairs(args.ids) do
+  local spec = args.specs[args.spec_of[index] + 1]
   if call('EXISTS', K.vm .. vm_id) == 1 then
     if not replayed then
       local values = call('HMGET', K.vm .. vm_id, unpack(SPEC_FIELDS))
@@ -23,29 +24,29 @@ for index, item in ipairs(args.vms) do
   elseif replayed then
     known[#known + 1] = {index - 1, false}
   else
-    local vm = {id = vm_id, tenant = tenant_of(vm_id), need = spec.need, rules = spec.rules, priority = spec.priority,
-      writes = spec}
-    for _, rule in ipairs(rules_of(vm).sets) do
+    for _, rule in ipairs(spec.rules and rules_of({tenant = tenant_of(vm_id), rules = spec.rules}).sets or NONE) do
       local label = call('HGET', K.set_labels, rule.id)
       if label and label ~= rule.by then return refuse('set_label', {index - 1, rule.kind, label}) end
     end
-    fresh[#fresh + 1] = vm
+    fresh[#fresh + 1] = index
   end
 end
 if args.check_only or replayed then return cjson.encode({now = now, known = known}) end
 
 local first_arrival = new_arrival(#fresh)
-for index, vm in ipairs(fresh) do
-  local writes = vm.writes
-  writes.state, writes.created, writes.since = 'pending', now_digits, now_digits
+for number, index in ipairs(fresh) do
+  local vm_id, spec = args.ids[index], args.specs[args.spec_of[index] + 1]
+  local vm = {id = vm_id, tenant = tenant_of(vm_id), need = spec.need, rules = spec.rules, priority = spec.priority,
+    arrival = arrival_digits(first_arrival + number - 1)}
+  for field, value in pairs(spec) do writes[field] = value end
+  writes.state, writes.arrival, writes.created, writes.since = 'pending', vm.arrival, now_digits, now_digits
   writes.waiter = args.waiter or nil
-  put(vm, 'arrival', arrival_digits(first_arrival + index - 1))
-  call('ZADD', K.state .. 'pending', '0', vm.id)
+  index_state(vm, 'pending')
   for _, rule in ipairs(rules_of(vm).sets) do
     call('SADD', K.members .. rule.id, vm.id)
     call('HSET', K.set_labels, rule.id, rule.by)
   end
-  begin_wait(vm, args.gang, writes.deadline_ms)
+  begin_wait(vm, args.gang, spec.deadline_ms)
   save(vm)
 end
 remember(args.request)

@@ -4,8 +4,10 @@ local args = cjson.decode(ARGV[1])
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
+local format, match, pairs, ipairs, tonumber, unpack = string.format, string.match, pairs, ipairs, tonumber, unpack
+
 local function digits(number)
-  return string.format('%d', number)
+  return format('%d', number)
 end
 
 local now_digits = digits(now)
@@ -30,5 +32,5 @@ local function hash(key)
 end
 
 local function tenant_of(vm_id)
-  return string.match(vm_id, '^[^/]*')
+  return match(vm_id, '^[^/]*')
 end
