@@ -2,7 +2,7 @@
 
 import sys
 
-from workers import services
+from workers import pool, services
 from workers.celery import app
 
 QUEUE, TASK = "bench.empty", "bench.empty"
@@ -15,4 +15,5 @@ def empty(**fields: object) -> None:
 
 if __name__ == "__main__":
     services.WORKER_QUEUES["worker"] = QUEUE
+    pool.GATHERED_TASKS.add(TASK)
     services.run("worker", sys.argv[1])

@@ -15,7 +15,7 @@ from scheduler.models.specs import HostSpec, RuleSpec, Size, TenantSpec, VmSpec
 from scheduler.models.states import TRANSITIONS, VmState
 from scheduler.models.validation import checked, validate, validate_all
 from scheduler.operations.manifest import Application, refuse_repeats
-from scheduler.operations.submission import Progress, Submission, Waiting, encode_many, encode_one, new_id
+from scheduler.operations.submission import Progress, Submission, Waiting, encode_many, encode_one, new_id, send_each
 from scheduler.settings import load_settings
 from scheduler.store import Store
 from scheduler.store.audit import audit
@@ -100,6 +100,10 @@ class Client:
         """Like `schedule`, in order; one bad request stores none. A gang is placed whole, or waits whole."""
         submission = Submission(self._store, encode_many(specs), _request_id(request_id), gang=gang)
         return submission.send(Waiting(timeout, progress, self._assist) if wait else None)
+
+    def schedule_each(self, specs: Mapping[str, VmSpec | Fields], *, wait: bool = True) -> dict[str, Vm]:
+        """`schedule` for independent requests, by request id, in one round trip. Leaves out those that it would refuse."""
+        return send_each(self._store, specs, Waiting(assist=self._assist) if wait else None)
 
     def get(self, name: str, tenant: str = DEFAULT_TENANT) -> Vm:
         return self._store.vms.get(_vm_id(name, tenant))

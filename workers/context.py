@@ -5,6 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from scheduler.client import Client
+from scheduler.models.records import Vm
 from scheduler.settings import Settings, load_settings
 from scheduler.store import Store
 
@@ -23,6 +24,10 @@ class Role:
     # A pass may wait for more work without keeping other tasks from running.
     may_linger = True
     last_pulse = float("-inf")
+
+
+# By task id: the VMs that the pool has scheduled ahead for the tasks that it is about to run.
+answers: dict[str, Vm] = {}
 
 
 @cache

@@ -50,6 +50,7 @@ def run(service: str, name: str | None = None) -> None:
 
     from workers.beat import NAME_VARIABLE
     from workers.celery import app
+    from workers.pool import MOST_GATHERED
 
     # Celery warns about running as root because of pickle, which Berth does not accept.
     warnings.simplefilter("ignore", SecurityWarning)
@@ -73,7 +74,9 @@ def run(service: str, name: str | None = None) -> None:
         app.start(["--quiet", "beat"])
     else:
         # Solo workers, because several consumers share each of Redis' disk syncs and a pool's one consumer cannot.
-        options = ["--pool=solo", "--concurrency=1", "--without-gossip", "--without-mingle", f"--hostname={name}"]
+        app.conf.worker_pool = "workers.pool:GatheringSoloPool"
+        pool = ["--concurrency=1", f"--prefetch-multiplier={2 * MOST_GATHERED}"]
+        options = [*pool, "--without-gossip", "--without-mingle", f"--hostname={name}"]
         app.start(["--quiet", "worker", *options, f"--queues={WORKER_QUEUES[service]},{queues.probe_queue(name)}"])
 
 

@@ -83,7 +83,9 @@ def _waiting_if_wanted(task: Task, call: Callable[[bool], Result]) -> Result:
 
 @request_task
 def schedule_vm(task: Task, fields: Json) -> Json:
-    vm = _waiting_if_wanted(task, lambda wait: client().schedule(fields, wait=wait, request_id=task.request.id))
+    vm = context.answers.get(task.request.id) or _waiting_if_wanted(
+        task, lambda wait: client().schedule(fields, wait=wait, request_id=task.request.id)
+    )
     return vm.to_dict()
 
 
@@ -147,7 +149,7 @@ def probe() -> None:
 @signals.worker_init.connect
 def _learn_role(sender: Any, **_: object) -> None:
     consumed = set(app.amqp.queues.consume_from)
-    one_at_a_time = sender.concurrency == 1 or "solo" in str(sender.pool_cls)
+    one_at_a_time = sender.concurrency == 1 or "solo" in str(sender.pool_cls).lower()
     Role.name = sender.hostname
     Role.may_block_placement = {queues.PLACEMENT, queues.REQUESTS} <= consumed
     Role.may_linger = not (one_at_a_time and consumed & {queues.REQUESTS, queues.MAINTENANCE})

@@ -121,9 +121,7 @@ def simulate(
         runs = [simulator.simulate(host_specs, vm_specs, name, advance) for name in policies]
     if placements:
         with placements.open("w", newline="", encoding="utf-8") as file:
-            rows = [
-                [_as_text(vm.name), _as_text(host or "")] for vm, host in zip(vm_specs, runs[0].hosts, strict=True)
-            ]
+            rows = [[_as_text(vm.name), _as_text(host or "")] for vm, host in zip(vm_specs, runs[0].hosts, strict=True)]
             csv.writer(file, lineterminator="\n").writerows([["name", "host"], *rows])
     if plot:
         simulator.plot(runs, plot)

@@ -4,6 +4,7 @@ import logging
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,12 +17,13 @@ from scheduler.store import Store
 
 log = logging.getLogger(__name__)
 
-BATCH = 400
+# How many VMs a pass reads, and how many of them one script commits.
+BATCH, COMMIT = 1200, 200
 # One task runs passes for at most this long, so that its worker can see to other messages.
 SHIFT_S = 2.0
 LEASE_S = SHIFT_S + 1.5
 # After a small pass that nobody is waiting for, a pause lets the next one be larger.
-GATHER_S, SMALL_PASS = 0.004, 50
+GATHER_S, SMALL_PASS = 0.015, 100
 HOLD_REVIEW_S = 0.5
 
 
@@ -107,14 +109,20 @@ class Placer:
             work.awaited |= parked.awaited
 
     def _place(self, work: Work) -> Outcome:
-        planner = Planner(self._view, work)
+        planner, read = Planner(self._view, work), sum(len(line.requests) for line in work.lines)
+        refused = self._passes.commit_each(planner.parts(COMMIT), self._policy) if read > COMMIT else Counter()
         plan = planner.plan()
-        refused = self._passes.commit(plan, self._policy).refused if plan else {}
+        for part in plan.split(COMMIT):
+            # After a refusal, the room that seemed taken may be free, so "does not fit" is not to be trusted.
+            if refused:
+                part.parked, part.reasons = [], {}
+            if part:
+                refused += self._passes.commit(part, self._policy)
         if refused:
-            log.debug("commit refused %s; planning those again", refused)
+            log.debug("commit refused %s; planning those again", dict(refused))
         else:
             self._view.backlog.put_to_sleep(planner.blockers)
-        return Outcome(len(plan.steps) + len(plan.parked), plan.more or bool(refused), work.awaited)
+        return Outcome(read, plan.more or bool(refused), work.awaited)
 
     def _review_holds(self) -> None:
         self._holds_reviewed = time.monotonic()

@@ -111,7 +111,11 @@ def _read_header(header: Sequence[str], model: type[HostSpec | VmSpec]) -> tuple
 
 
 def _read_rows(
-    rows: Iterator[tuple[int, list[str]]], header: list[str], columns: list[_Column], model: type[HostSpec | VmSpec], delimiter: str
+    rows: Iterator[tuple[int, list[str]]],
+    header: list[str],
+    columns: list[_Column],
+    model: type[HostSpec | VmSpec],
+    delimiter: str,
 ) -> list[dict[str, Any]]:
     checked: list[dict[str, Any]] = []
     check = Lookalikes(model, lambda spec: None)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+import orjson
+
 from scheduler.models.shapes import CPU, DISK, MEMORY, Shape
 from scheduler.models.states import HostState, Storage, VmState
 
@@ -32,7 +34,8 @@ class Vm(Record):
     disk_mib: int | None
     resources: dict[str, int]
     priority: int
-    rules: dict[str, Any]
+    # Parsed on use: for a large batch, building every VM's rules would take longer than placing it.
+    rules_json: str
     storage: Storage
     image: str | None
     network: str | None
@@ -47,6 +50,16 @@ class Vm(Record):
     @property
     def id(self) -> str:
         return f"{self.tenant}/{self.name}"
+
+    @property
+    def rules(self) -> dict[str, Any]:
+        rules: dict[str, Any] = orjson.loads(self.rules_json)
+        return rules
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = Record.to_dict(self) | {"rules": self.rules}
+        del fields["rules_json"]
+        return fields
 
     def amounts(self) -> dict[str, int]:
         disk = {DISK: self.disk_mib} if self.disk_mib else {}

@@ -1,5 +1,6 @@
 """What the store hands to placement, and what placement hands back."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from scheduler.models.records import Hold, Tenant
@@ -94,4 +95,10 @@ class Plan:
     more: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.steps or self.parked or self.reasons)
+        return bool(self.steps or self.parked or self.reasons or self.mix)
+
+    def split(self, most_parked: int) -> Iterator["Plan"]:
+        yield Plan(self.steps, self.parked[:most_parked], self.reasons, self.mix)
+        for start in range(most_parked, len(self.parked), most_parked):
+            parked = self.parked[start : start + most_parked]
+            yield Plan([], parked, {request.lot_id(): self.reasons[request.lot_id()] for request in parked})

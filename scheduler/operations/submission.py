@@ -3,7 +3,8 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -85,7 +86,7 @@ class Submission:
         self._ids = [vm_id for vm_id, _ in vms]
         vms = _distinct(vms)
         batches = [vms] if gang or len(vms) <= BATCH else list(chunks(_in_queue_order(vms), BATCH))
-        self._batches = [(batch, f"{request_id}:{number}") for number, batch in enumerate(batches) if batch]
+        self._batches = [(batch, f"{request_id}:{n}" if n else request_id) for n, batch in enumerate(batches) if batch]
 
     def check(self) -> None:
         for batch, request_id in self._batches:
@@ -97,19 +98,42 @@ class Submission:
         if len(self._batches) > 1:
             self.check()
         waiter = new_id() if waiting else None
-        done: dict[str, Vm] = {}
-        unsettled: dict[str, dict[str, Any]] = {}
+        stored: dict[str, dict[str, Any]] = {}
         for batch, request_id in self._batches:
-            stored = self._store.vms.submit(batch, request_id, waiter=waiter, gang=self._gang)
-            for (vm_id, _), fields in zip(batch, stored, strict=True):
-                if waiting and not codec.is_settled(fields):
-                    unsettled[vm_id] = fields
-                else:
-                    done[vm_id] = codec.decode_vm(vm_id, fields)
-        if waiting:
-            waiting.progress(len(done))
-            done |= waiting.until_settled(self._store, unsettled, waiter)
-        return [done[vm_id] for vm_id in self._ids]
+            records = self._store.vms.submit(batch, request_id, waiter=waiter, gang=self._gang)
+            stored.update(zip([vm_id for vm_id, _ in batch], records, strict=True))
+        vms = _outcomes(self._store, stored, waiting, waiter)
+        return [vms[vm_id] for vm_id in self._ids]
+
+
+def send_each(store: Store, specs: Mapping[str, object], waiting: "Waiting | None") -> dict[str, Vm]:
+    """Independent requests, by request id. Those that are refused, or repeat a name, are left to be sent alone."""
+    requests: dict[str, Stored] = {}
+    for request_id, spec in specs.items():
+        with suppress(InvalidRequestError):
+            [vm] = encode_one(spec)
+            if all(vm[0] != other for other, _ in requests.values()):
+                requests[request_id] = vm
+    waiter = new_id() if waiting else None
+    records = store.vms.submit_each(requests, waiter) if requests else {}
+    vms = _outcomes(store, {requests[request_id][0]: fields for request_id, fields in records.items()}, waiting, waiter)
+    return {request_id: vms[requests[request_id][0]] for request_id in records}
+
+
+def _outcomes(
+    store: Store, stored: dict[str, dict[str, Any]], waiting: "Waiting | None", waiter: str | None
+) -> dict[str, Vm]:
+    done = {
+        vm_id: codec.decode_vm(vm_id, fields)
+        for vm_id, fields in stored.items()
+        if not waiting or codec.is_settled(fields)
+    }
+    if waiting:
+        waiting.progress(len(done))
+        done |= waiting.until_settled(
+            store, {vm_id: fields for vm_id, fields in stored.items() if vm_id not in done}, waiter
+        )
+    return done
 
 
 @dataclass

@@ -49,7 +49,9 @@ class Chooser:
     def standings(self, need: Vector, shape: Shape, sets: Sequence[tuple[SetRule, Members]]) -> Ints:
         """(hosts,) int64, as ranking.py describes."""
         standings = self._room_scores(need).take(self.fleet.rooms.room_of)
-        standings += self._label_standings(shape.require, shape.prefer, tuple([(rule.by, rule.soft) for rule, _ in sets]))
+        standings += self._label_standings(
+            shape.require, shape.prefer, tuple([(rule.by, rule.soft) for rule, _ in sets])
+        )
         # `apart` goes last, because when it is soft it looks at which hosts are left.
         for rule, members in reversed(sets):
             members.weigh(rule, standings)

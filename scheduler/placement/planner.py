@@ -1,5 +1,7 @@
 """One pass, as a function: from a view and the front of the queues to a plan, which it books in the view."""
 
+from collections.abc import Iterator
+
 from scheduler.models.shapes import Request
 from scheduler.models.views import Line, Plan, Work
 from scheduler.placement.booker import Booker
@@ -12,21 +14,29 @@ from scheduler.placement.view import View
 
 class Planner:
     def __init__(self, view: View, work: Work) -> None:
-        self._view, self._lines = view, work.lines
+        self._view = view
         self.booker = Booker(view, work)
         self._plan = Plan(more=work.more)
         # By lot. Room only shrinks during a pass, so a lot that is blocked stays blocked.
         self.blockers: dict[str, Blocker] = {}
+        total = view.fleet.total
+        self._turns = Turns(work.lines, lambda tenant: weighted_share(view.tenant(tenant), total), self.blockers)
+        self._remaining = iter(self._turns)
 
-    def plan(self) -> Plan:
-        view, total = self._view, self.booker.fleet.total
-        turns = Turns(self._lines, lambda tenant: weighted_share(view.tenant(tenant), total), self.blockers)
-        for line, request in turns:
+    def parts(self, size: int) -> Iterator[Plan]:
+        """Hands out the steps `size` at a time, as they are made. `plan` then gives the rest."""
+        for line, request in self._remaining:
             if line.gang:
                 self._plan_gang(line)
             else:
                 self._plan_vm(request)
-        self._plan.more |= turns.cut_short
+            if len(self._plan.steps) == size:
+                steps, self._plan.steps = self._plan.steps, []
+                yield Plan(steps)
+
+    def plan(self) -> Plan:
+        list(self.parts(-1))
+        self._plan.more |= self._turns.cut_short
         self._plan.reasons = {lot: blocker.reason for lot, blocker in self.blockers.items()}
         return self._plan
 

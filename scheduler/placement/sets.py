@@ -93,15 +93,18 @@ class Sets:
     def __init__(self, fleet: Fleet, counts: Mapping[str, SetCounts]) -> None:
         self._fleet, self._counts = fleet, counts
         self._members: dict[str, Members] = {}
+        self._found: dict[tuple[str, tuple[SetRule, ...]], list[tuple[SetRule, Members]]] = {}
 
     def of(self, tenant: str, shape: Shape) -> list[tuple[SetRule, Members]]:
-        found = []
-        for rule in shape.set_rules:
-            set_id = rule.set_id(tenant)
-            if set_id not in self._members:
-                self._members[set_id] = Members(self._fleet, rule.by, self._counts.get(set_id, {}))
-            found.append((rule, self._members[set_id]))
-        return found
+        key = tenant, shape.set_rules
+        if key not in self._found:
+            self._found[key] = [(rule, self._of_set(rule.set_id(tenant), rule.by)) for rule in shape.set_rules]
+        return self._found[key]
+
+    def _of_set(self, set_id: str, by: str) -> Members:
+        if set_id not in self._members:
+            self._members[set_id] = Members(self._fleet, by, self._counts.get(set_id, {}))
+        return self._members[set_id]
 
 
 def roomy_domains(fleet: Fleet, by: str, usable: Mask, fits: Floats, wanted: float) -> Mask:

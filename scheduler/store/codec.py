@@ -9,7 +9,7 @@ import orjson
 from scheduler.models import limits
 from scheduler.models.reasons import QUEUED, reason_text
 from scheduler.models.records import Hold, Host, LogEntry, Tenant, Vm
-from scheduler.models.shapes import CPU, DISK, MEMORY, Amounts, Rank, Request, Shape
+from scheduler.models.shapes import CPU, DISK, MEMORY, Amounts, Rank, Request, Selector, SetRule, Shape
 from scheduler.models.specs import HostSpec, VmSpec
 from scheduler.models.states import HostState, Storage, VmState
 from scheduler.models.views import HostView, Lot, Mix
@@ -53,8 +53,13 @@ def decode_amounts(text: str) -> Amounts:
 
 
 @lru_cache(maxsize=8192)
+def _decode_rules(text: str) -> tuple[Selector, Selector, tuple[SetRule, ...]]:
+    return Shape.of({}, orjson.loads(text))[1:]
+
+
+@lru_cache(maxsize=8192)
 def decode_shape(need: str, rules: str | bool | None) -> Shape:
-    return Shape.of(dict(decode_amounts(need)), orjson.loads(rules) if isinstance(rules, str) else {})
+    return Shape(decode_amounts(need), *_decode_rules(rules)) if isinstance(rules, str) else Shape(decode_amounts(need))
 
 
 def encode_vm(spec: VmSpec) -> dict[str, str]:
@@ -109,7 +114,7 @@ def decode_vm(vm_id: str, fields: Fields) -> Vm:
         disk_mib=resources.pop(DISK, None),
         resources=resources,
         priority=int(get("priority") or 0),
-        rules=orjson.loads(rules) if (rules := get("rules")) else {},
+        rules_json=get("rules") or "{}",
         storage=Storage(storage) if (storage := get("storage")) else Storage.EPHEMERAL,
         image=get("image") or None,
         network=get("network") or None,

@@ -1,7 +1,7 @@
 """Talks to Redis: one round trip for any number of commands, retried briefly, with errors that users can act on."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import orjson
@@ -63,7 +63,7 @@ class Connection:
     def ping(self) -> Literal["up", "loading", "down"]:
         """One try, without retries."""
         try:
-            self._exchange_once([("PING",)])
+            self._exchange_once([[("PING",)]])
         except redis.BusyLoadingError:
             return "loading"
         except redis.RedisError:
@@ -88,7 +88,7 @@ class Connection:
         pause_s = 0.02
         while True:
             try:
-                return self._exchange_once(commands)
+                return self._exchange_once([commands])
             except redis.exceptions.AuthenticationError:
                 raise UnavailableError(f"Redis at {self.address} refused the password in the URL") from None
             except (redis.ConnectionError, redis.TimeoutError, redis.exceptions.ReadOnlyError) as error:
@@ -105,21 +105,39 @@ class Connection:
             except redis.ResponseError as error:
                 raise UnavailableError(f"Redis at {self.address} refused a command: {error}") from None
 
-    def _exchange_once(self, commands: Sequence[Command]) -> list[Any]:
-        words = [_words(command) if isinstance(command, Call) else command for command in commands]
+    def stream(self, calls: Iterator[Call]) -> list[Any]:
+        """Sends each call as soon as it is produced, so that Redis works on one while the caller makes the next."""
+        sent: list[Call] = []
+
+        def one_by_one() -> Iterator[list[Command]]:
+            for call in calls:
+                sent.append(call)
+                yield [call]
+
+        try:
+            return self._exchange_once(one_by_one())
+        except redis.RedisError:
+            return self.exchange(*sent, *calls)
+
+    def _exchange_once(self, groups: Iterable[Sequence[Command]]) -> list[Any]:
         # redis-py's command layer costs more than the round trip itself, so this goes to the connection.
         connection: Any = self._pool.get_connection()
+        commands: list[Command] = []
         try:
-            connection.send_packed_command(connection.pack_commands(words), check_health=False)
+            for group in groups:
+                words = [_words(command) if isinstance(command, Call) else command for command in group]
+                connection.send_packed_command(connection.pack_commands(words), check_health=False)
+                commands += group
             replies, unloaded = [], []
-            for index in range(len(commands)):
+            for index, command in enumerate(commands):
                 try:
                     replies.append(connection.read_response())
                 except redis.exceptions.NoScriptError:
+                    assert isinstance(command, Call)
                     replies.append(None)
-                    unloaded.append(index)
-            for index in unloaded:
-                connection.send_command("EVAL", script(str(commands[index][0])).source, *words[index][2:])
+                    unloaded.append((index, command))
+            for index, call in unloaded:
+                connection.send_command("EVAL", script(call.script).source, *_words(call)[2:])
                 replies[index] = connection.read_response()
         except BaseException:
             # Unread replies would be taken for the next caller's.

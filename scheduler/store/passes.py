@@ -1,8 +1,9 @@
 """What a placement pass reads and writes."""
 
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from scheduler.models.records import Hold
 from scheduler.models.shapes import Rank, Request
@@ -11,12 +12,6 @@ from scheduler.store import codec, keys
 from scheduler.store.connection import Call, Command, Connection, chunks
 
 PAGE = 1000
-
-
-class Committed(NamedTuple):
-    placed: int
-    # By NO_ROOM, OVER_QUOTA, RULE_BROKEN, HOST_DOWN and GONE. Losing a race is no error: the pass runs again.
-    refused: dict[str, int]
 
 
 class PassStore:
@@ -70,16 +65,14 @@ class PassStore:
                 sets[set_id] = {value: int(count) for value, count in codec.text_pairs(flat).items()}
         return sets
 
-    def commit(self, plan: Plan, policy: str) -> Committed:
-        args = {
-            "token": secrets.token_urlsafe(12),
-            "policy": policy,
-            "steps": plan.steps,
-            "parked": [_encode_parking(request) for request in plan.parked],
-            "reasons": plan.reasons,
-            "mix": plan.mix is not None and codec.encode_mix(plan.mix),
-        }
-        return Committed(**self._connection.run("commit", args))
+    def commit(self, plan: Plan, policy: str) -> Counter[str]:
+        """Counts the steps refused as NO_ROOM, OVER_QUOTA, RULE_BROKEN, HOST_DOWN or GONE. Losing a race is no error."""
+        return Counter(self._connection.exchange(_commit_call(plan, policy))[0]["refused"])
+
+    def commit_each(self, plans: Iterable[Plan], policy: str) -> Counter[str]:
+        """`commit` for each plan while the next is being made."""
+        replies = self._connection.stream(_commit_call(plan, policy) for plan in plans)
+        return sum((Counter(reply["refused"]) for reply in replies), Counter())
 
     def put_holds(self, ended: Sequence[str], begun: Sequence[Hold]) -> None:
         self._connection.run("put_holds", {"ended": ended, "begun": [codec.dumps(hold) for hold in begun]})
@@ -92,6 +85,18 @@ class PassStore:
         queues = [keys.READY + tenant, *(keys.PARKED + lot for lot in lots)]
         place = {"score": str(rank.urgency), "arrival": rank.arrival}
         return sum(self._connection.run("count_ahead", {"queues": batch, **place}) for batch in chunks(queues, 200))
+
+
+def _commit_call(plan: Plan, policy: str) -> Call:
+    args = {
+        "token": secrets.token_urlsafe(12),
+        "policy": policy,
+        "steps": plan.steps,
+        "parked": [_encode_parking(request) for request in plan.parked],
+        "reasons": plan.reasons,
+        "mix": plan.mix is not None and codec.encode_mix(plan.mix),
+    }
+    return Call("commit", args)
 
 
 def _encode_parking(request: Request) -> tuple[str, str, str, str | bool, bool]:

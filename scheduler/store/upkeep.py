@@ -84,6 +84,9 @@ class UpkeepStore:
         args = {"task": task, "queue": queue, "ms": max(1, int(interval_s * 800)), "backlog": 10}
         return bool(self._connection.run("claim_tick", args))
 
+    def queue_length(self, queue: str) -> int:
+        return int(self._connection.command("LLEN", queue))
+
     def pulse(self, process: str) -> None:
         self._connection.run("pulse", process)
 

@@ -46,6 +46,30 @@ def no_quota_to_grow(name: str, resource: str) -> OverQuotaError:
     return OverQuotaError(f"VM {name!r} cannot grow: its tenant would pass its {resource.removesuffix('_mib')} quota")
 
 
+def _submit_call(vms: Sequence[Stored], **args: object) -> Call:
+    numbers: dict[tuple[tuple[str, str], ...], int] = {}
+    spec_of = [numbers.setdefault(tuple(fields.items()), len(numbers)) for _, fields in vms]
+    return Call(
+        "submit", {**args, "ids": [vm_id for vm_id, _ in vms], "specs": list(map(dict, numbers)), "spec_of": spec_of}
+    )
+
+
+def _raise_refusal(vms: Sequence[Stored], reply: Mapping[str, Any]) -> None:
+    match reply.get("refused"), reply.get("detail"):
+        case "conflict", [index, field]:
+            raise conflict(vms[index][0], field)
+        case "set_label", [index, kind, label]:
+            raise set_label_conflict(vms[index][0], kind, label)
+
+
+def _submitted(vms: Sequence[Stored], reply: Mapping[str, Any]) -> list[dict[str, Any]]:
+    new = {"state": "pending", "created": reply["now"], "since": reply["now"], "awaited": True}
+    results = [fields | new for _, fields in vms]
+    for index, row in reply["known"]:
+        results[index] = codec.vm_fields(row) if row else results[index] | codec.DELETED
+    return results
+
+
 def _changed(script: str, vm_id: str, reply: Mapping[str, Any]) -> Vm | None:
     name = vm_id.partition("/")[2]
     match reply.get("refused"), reply.get("detail"):
@@ -66,29 +90,20 @@ class VmStore:
 
     def check(self, vms: Sequence[Stored], request_id: str) -> None:
         """Raises what `submit` would, and writes nothing."""
-        self._submit(vms, {"request": request_id, "check_only": True})
+        _raise_refusal(vms, *self._connection.exchange(_submit_call(vms, request=request_id, check_only=True)))
 
     def submit(self, vms: Sequence[Stored], request_id: str, *, waiter: str | None, gang: bool) -> list[dict[str, Any]]:
         """Stores the new VMs, all or none. Returns the fields of each, with `awaited` if the waiter will hear of it."""
-        args = {"request": request_id, "waiter": waiter or False, "gang": gang and f"gang-{request_id}"}
-        reply = self._submit(vms, args)
-        new = {"state": "pending", "created": reply["now"], "since": reply["now"], "awaited": True}
-        results = [fields | new for _, fields in vms]
-        for index, row in reply["known"]:
-            results[index] = codec.vm_fields(row) if row else results[index] | codec.DELETED
-        return results
+        call = _submit_call(vms, request=request_id, waiter=waiter or False, gang=gang and f"gang-{request_id}")
+        [reply] = self._connection.exchange(call)
+        _raise_refusal(vms, reply)
+        return _submitted(vms, reply)
 
-    def _submit(self, vms: Sequence[Stored], args: Mapping[str, object]) -> dict[str, Any]:
-        numbers: dict[tuple[tuple[str, str], ...], int] = {}
-        spec_of = [numbers.setdefault(tuple(fields.items()), len(numbers)) for _, fields in vms]
-        batch = {"ids": [vm_id for vm_id, _ in vms], "specs": list(map(dict, numbers)), "spec_of": spec_of}
-        reply: dict[str, Any] = self._connection.run("submit", {**args, **batch})
-        match reply.get("refused"), reply.get("detail"):
-            case "conflict", [index, field]:
-                raise conflict(vms[index][0], field)
-            case "set_label", [index, kind, label]:
-                raise set_label_conflict(vms[index][0], kind, label)
-        return reply
+    def submit_each(self, vms: Mapping[str, Stored], waiter: str | None) -> dict[str, dict[str, Any]]:
+        """`submit` for one VM under each request id, in one round trip. Leaves out those that are refused."""
+        calls = [_submit_call([vm], request=request_id, waiter=waiter or False) for request_id, vm in vms.items()]
+        replies = zip(vms.items(), self._connection.exchange(*calls), strict=True)
+        return {request_id: _submitted([vm], reply)[0] for (request_id, vm), reply in replies if "refused" not in reply}
 
     def answers(self, waiter: str, timeout_s: float) -> Iterator[Stored]:
         """Blocks until passes have settled some of the waiter's VMs, and gives the fields that changed."""

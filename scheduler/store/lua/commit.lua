@@ -2,7 +2,7 @@
 -- commit.lua: reserve capacity for the placements that a pass proposes, and park the VMs that did not fit.
 -- Args     token, policy, mix, steps: {VM id, host} or {a gang's lot, a list of those},
 --          reasons: lot -> text, parked: {VM id, lot, need, rules, recovering}
--- Returns  placed, and refused: how many were NO_ROOM, OVER_QUOTA, RULE_BROKEN, HOST_DOWN or GONE
+-- Returns  refused: how many were NO_ROOM, OVER_QUOTA, RULE_BROKEN, HOST_DOWN or GONE
 -- Replay   a VM that is no longer pending is GONE, and nothing is written for it
 --#include rules
 --#include queue
@@ -105,4 +105,4 @@ if args.mix then
   call('SET', K.mix, args.mix)
   touch('mix')
 end
-return finish({placed = placed, refused = refused})
+return finish({refused = refused})

@@ -1,0 +1,1 @@
+"""Drivers run guests on hosts. Each is imported on use."""
