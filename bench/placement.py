@@ -3,6 +3,7 @@
 import argparse
 import random
 from collections.abc import Sequence
+from functools import partial
 
 from bench.harness import HOST_CPUS, Spec, fleet, medians, print_table, stack, timed, workload
 
@@ -44,7 +45,7 @@ def measure(hosts: list[Spec], count: int) -> dict[str, float]:
     for name, (waiting, requests) in cases.items():
         with stack(hosts) as running:
             running.berth.schedule_many(waiting)
-            figures[name] = count / timed(lambda requests=requests: running.berth.schedule_many(requests))  # type: ignore[misc]
+            figures[name] = count / timed(partial(running.berth.schedule_many, requests))
             running.wait_until_placed(count)
             figures[f"{name} MiB"] = running.placer_mib()
     return figures

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import redis
@@ -109,11 +110,11 @@ def _empty_rate(running: Stack, vms: list[Spec], *, results: bool) -> float:
 
 
 def one_by_one(hosts: list[Spec], count: int) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     with stack(hosts) as running:
         took_ms = []
         for vm in workload(205, "single", seed=2):
-            took_ms.append(1000 * timed(lambda vm=vm: running.berth.schedule(vm)))  # type: ignore[misc]
+            took_ms.append(1000 * timed(partial(running.berth.schedule, vm)))
             time.sleep(0.01)
         figures["p50"], figures["p99"] = statistics.median(took_ms[5:]), sorted(took_ms[5:])[-3]
         figures["client"] = _rate(running, workload(3 * count, "a"), lambda: _client_sender(running, wait=False))
@@ -125,8 +126,8 @@ def one_by_one(hosts: list[Spec], count: int) -> dict[str, float]:
                 figures[name] = _rate(
                     running,
                     vms,
-                    lambda results=results: _task_sender(running, "berth.schedule_vm", "berth", results=results),
-                )  # type: ignore[misc]
+                    partial(_task_sender, running, "berth.schedule_vm", "berth", results=results),
+                )
     return figures
 
 
@@ -138,7 +139,7 @@ def _run_peer(command: str | None) -> dict[str, Any] | None:
 
 
 def _peer_figures(kubernetes: str | None, nomad: str | None) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     if result := _run_peer(kubernetes):
         figures |= {
             "kubernetes": result["burst"]["per_s"],

@@ -102,7 +102,7 @@ class Client:
         return submission.send(Waiting(timeout, progress, self._assist) if wait else None)
 
     def schedule_each(self, specs: Mapping[str, VmSpec | Fields], *, wait: bool = True) -> dict[str, Vm]:
-        """`schedule` for independent requests, by request id, in one round trip. Leaves out those that it would refuse."""
+        """`schedule` for independent requests, by request id, in one round trip. Refused ones are left out."""
         return send_each(self._store, specs, Waiting(assist=self._assist) if wait else None)
 
     def get(self, name: str, tenant: str = DEFAULT_TENANT) -> Vm:
@@ -204,7 +204,7 @@ class Client:
         self._store.hosts.settle()
 
     def remove_host(self, host: str) -> None:
-        self._store.hosts.remove(*_host_names([host]), request_id=new_id())
+        self._store.hosts.remove(_host_names([host])[0], new_id())
 
     def add_tenants(self, specs: Iterable[TenantSpec | Fields]) -> None:
         """Declares tenants, or replaces their weight and quota."""

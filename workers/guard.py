@@ -103,9 +103,14 @@ def _on_unknown_task(name: str, message: Any, **_: object) -> None:
     set_aside(orjson.dumps(message._raw, default=str), f"there is no task {name[:80]!r}")
 
 
+def _on_rejected(message: Any, exc: Exception | None, **_: object) -> None:
+    set_aside(orjson.dumps(message._raw, default=str), f"Celery refused it ({type(exc).__name__})")
+
+
 def install() -> None:
     transport.Transport.Channel = _GuardedChannel
     signals.task_unknown.connect(_on_unknown_task)
+    signals.task_rejected.connect(_on_rejected)
     # Celery's own reports of such messages quote their body and headers.
     consumer.logger.addFilter(
         lambda record: (

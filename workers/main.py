@@ -32,10 +32,8 @@ def up(
     def announce() -> None:
         password = "BERTH_FLOWER_PASSWORD" if settings.flower_password else services.flower_password_file(settings)
         print("Berth is ready. `berth url` prints the Redis URL for producers.")
-        print(
-            f"Flower: http://{settings.flower_address}:{settings.flower_port} (user {services.FLOWER_USER}, password in {password})",
-            flush=True,
-        )
+        flower = f"http://{settings.flower_address}:{settings.flower_port}"
+        print(f"Flower: {flower} (user {services.FLOWER_USER}, password in {password})", flush=True)
 
     with supervisor:
         if demo and not supervisor.stopping.is_set():

@@ -39,6 +39,7 @@ def run_app() -> None:
     """Runs a command, and turns any error into a line on standard error."""
     # A large import makes millions of objects and no cycles; at its default pace the collector doubles the time.
     gc.set_threshold(200_000)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         sys.exit(app(standalone_mode=False, prog_name="berth"))
     except BerthError as error:

@@ -95,7 +95,12 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-    columns = "{task.description}", BarColumn(), *([MofNCompleteColumn()] if total else []), TimeElapsedColumn()
+    columns: tuple[Any, ...] = (
+        "{task.description}",
+        BarColumn(),
+        *([MofNCompleteColumn()] if total else []),
+        TimeElapsedColumn(),
+    )
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
         yield lambda count: bar.advance(task, count)

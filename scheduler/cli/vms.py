@@ -175,8 +175,7 @@ def _explanation_parts(answer: "Explanation") -> list[str]:
         "host": answer.host,
         "policy": answer.policy,
         "reason": answer.reason,
-        "queue": queue
-        and f"number {queue.position:,} of tenant {answer.tenant}, behind {output.counted(queue.tenants_ahead, 'other tenant')}",
+        "queue": queue and f"number {queue.position:,} of its tenant; other tenants ahead: {queue.tenants_ahead:,}",
         "hold": hold and f"room is held on {hold.host} until {timestamp(hold.until_ms)}",
     }
     left, steps = answer.hosts, [["all hosts", "", answer.hosts]]

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 
@@ -19,7 +19,7 @@ _TAG = "tag:yaml.org,2002:"
 class _Loader(yaml.CSafeLoader):
     """Reads a plain scalar as a number only if that loses nothing: `010`, `1.10`, `no` and `12:30` stay text."""
 
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -43,7 +43,8 @@ for _kind, _pattern in {
 
 def _check_extent(data: bytes) -> None:
     """Refuses deep nesting, and aliases that would expand to a huge document, before anything is built."""
-    values, open_nodes, anchors = 0, [], {}
+    anchors: dict[str | None, int] = {}
+    values, open_nodes = 0, []
     for event in yaml.parse(data, _Loader):
         if isinstance(event, yaml.AliasEvent):
             # An alias to a node that is still open would be endless.

@@ -23,6 +23,7 @@ _DELIMITERS = ",;\t|"
 _PLAIN_COLUMNS = ("name", "cpu", "tenant", "priority", "arrives", "departs")
 _KEYED_COLUMN = re.compile(r"(label|resource)\s*:\s*(.+)")
 _VALUE_SEPARATOR = re.compile(r"[,;|]")
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}(?!\d)")
 
 
@@ -33,7 +34,7 @@ class Table(NamedTuple):
 
 
 class _Column(NamedTuple):
-    index: int
+    position: int
     field: str
     # For a column such as label:rack, which fills one entry of a mapping.
     key: str | None = None
@@ -82,7 +83,8 @@ def _find_header(text: str) -> tuple[str, int, list[str]]:
 
 
 def _read_header(header: Sequence[str], model: type[HostSpec | VmSpec]) -> tuple[list[_Column], list[str]]:
-    columns, ignored = {}, []
+    columns: dict[tuple[str, ...], _Column] = {}
+    ignored = []
     for index, title in enumerate(header):
         field = _field_of(title)
         if keyed := _KEYED_COLUMN.fullmatch(title.strip().lower()):
@@ -98,7 +100,7 @@ def _read_header(header: Sequence[str], model: type[HostSpec | VmSpec]) -> tuple
             continue
         if identity in columns:
             raise InvalidRequestError(
-                f"the columns {shown(header[columns[identity].index])} and {shown(title)} say the same"
+                f"the columns {shown(header[columns[identity].position])} and {shown(title)} say the same"
             )
         columns[identity] = column
     for required in ("name", "cpu", "memory_mib"):
@@ -136,6 +138,8 @@ def _read_rows(
             name, _ = check(fields)
         except InvalidRequestError as error:
             raise InvalidRequestError(f"row {number}: {error.message}") from None
+        if _TOTAL.fullmatch(name):
+            raise InvalidRequestError(f"row {number}: name: {name!r} looks like a row of totals; remove it")
         first = row_of.setdefault((fields.get("tenant", "default"), name), number)
         if first != number:
             raise InvalidRequestError(f"row {number}: name: {name!r} is also in row {first}")
@@ -167,5 +171,5 @@ def _refuse_dotted_thousands(fields: dict[str, Any], row: int) -> None:
     for field, cell in fields.items():
         if (field in SIZE_FIELDS or field in ("arrives", "departs")) and _DOTTED_THOUSANDS.match(cell):
             raise InvalidRequestError(
-                f"row {row}: {field}: {cell!r} could be thousands or a fraction; write it without the dot, or with a comma"
+                f"row {row}: {field}: {cell!r} could be thousands or a fraction; write 1024 or 1,5"
             )

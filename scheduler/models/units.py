@@ -13,7 +13,7 @@ BYTES_PER_UNIT = {"b": 1, "byte": 1, "bytes": 1} | {
     for power, prefix in enumerate("kmgtp", start=1)
     for suffix, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
 }
-SECONDS_PER_UNIT = {"": 1, "ms": Fraction(1, 1000), "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+SECONDS_PER_UNIT = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
 _QUANTITY = re.compile(r"([+-]?[\d.,]{1,40}(?:e[+-]?\d{1,2})?)\s*([a-z]*)", re.ASCII)
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
@@ -106,7 +106,7 @@ def format_size(mib: int) -> str:
     """The largest unit in which the size is exact to two decimals."""
     for unit, size in [("TiB", 2**20), ("GiB", 2**10)]:
         if abs(mib) >= size and mib * 4 % size == 0:
-            return f"{mib / size:,.2f}".rstrip("0").rstrip(".") + f" {unit}"
+            return f"{mib / size:.2f}".rstrip("0").rstrip(".") + f" {unit}"
     return f"{mib} MiB"
 
 

@@ -80,9 +80,9 @@ class Backlog:
     def wake_within_quota(self, tenants: Mapping[str, Tenant]) -> None:
         """`tenants` are those whose usage has fallen or whose quota has changed."""
         for lot_id, blocker in list(self.blockers.items()):
-            if blocker.vms and (tenant := tenants.get(self.lots[lot_id].tenant)):
-                if quota_blocker(tenant, blocker.amounts, blocker.vms) != blocker:
-                    self._wake(lot_id)
+            tenant = tenants.get(self.lots[lot_id].tenant)
+            if tenant and blocker.vms and quota_blocker(tenant, blocker.amounts, blocker.vms) != blocker:
+                self._wake(lot_id)
 
     def _wake(self, lot_id: str) -> None:
         self.blockers.pop(lot_id, None)

@@ -82,7 +82,7 @@ class Chooser:
             scores = self._scores[need] = _Scores(np.full(len(rooms.first_row), RULED_OUT, np.int64))
         if scores.scored < rooms.count:
             column = np.array(need)[:, None]
-            fitting = (rooms.free[:, scores.scored : rooms.count] >= column).all(axis=0).nonzero()[0]
+            fitting = np.logical_and.reduce(rooms.free[:, scores.scored : rooms.count] >= column).nonzero()[0]
             if len(fitting):
                 fitting += scores.scored
                 candidates = Candidates(

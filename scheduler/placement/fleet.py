@@ -35,9 +35,10 @@ class Fleet:
         self.mean_host: Floats = np.maximum(
             self.capacity.sum(axis=1) / np.maximum((self.capacity > 0).sum(axis=1), 1), 1
         )
+        self.largest = self._largest()
         self._kinds = [
             HostKind(capacity, largest, host.late)
-            for host, capacity, largest in zip(self.hosts, capacities, self._largest().tolist(), strict=True)
+            for host, capacity, largest in zip(self.hosts, capacities, self.largest.tolist(), strict=True)
         ]
         self._guard = guard
         self._free = [self._free_of(host) for host in self.hosts]

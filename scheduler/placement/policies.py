@@ -95,7 +95,8 @@ class UnusableShare:
         first, *others = [
             offsets.take(free[r] >> shift if shift else free[r], mode="clip") for r, shift, offsets in self._lookups
         ]
-        return self._table.take(sum(others, first))
+        share: Floats = self._table.take(sum(others, first))
+        return share
 
 
 class Pack:
@@ -111,7 +112,7 @@ class Pack:
     def __init__(self, fleet: Fleet, mix: Mix) -> None:
         sizes, counts = self._servable(fleet, mix)
         # A resource that nobody asks for cannot be wasted.
-        counted = sizes.any(axis=1)
+        counted = np.asarray(sizes.any(axis=1))
         counted[:2] = True
         scale = counted / fleet.mean_host
         cpu, memory = sizes[:2] @ counts if len(counts) else fleet.mean_host[:2]

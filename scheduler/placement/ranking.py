@@ -1,6 +1,7 @@
 """A host's standing for a VM is one int64, lowest best, so that a choice is one addition and one argmin.
 
-From the top bit down: ruled out | late | lacks a soft rule's label | breaks soft set rules | preferences missed | the policy's score | row.
+From the top bit down: ruled out, late, lacks a soft rule's label, breaks soft set rules, preferences missed,
+the policy's score, the row.
 """
 
 import numpy as np

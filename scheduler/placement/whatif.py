@@ -21,7 +21,7 @@ _GUARDED = "mass_failure: most watched hosts would be silent, so nothing is reco
 
 def select_hosts(view: View, selectors: Sequence[str]) -> list[str]:
     """Each selector is a host's name or LABEL=VALUE."""
-    fleet, rows = view.fleet, set()
+    fleet, rows = view.fleet, set[int]()
     for selector in selectors:
         key, _, value = selector.partition("=")
         found = (

@@ -66,7 +66,7 @@ class PassStore:
         return sets
 
     def commit(self, plan: Plan, policy: str) -> Counter[str]:
-        """Counts the steps refused as NO_ROOM, OVER_QUOTA, RULE_BROKEN, HOST_DOWN or GONE. Losing a race is no error."""
+        """Counts the refused steps by cause, such as NO_ROOM. Losing a race is no error."""
         return Counter(self._connection.exchange(_commit_call(plan, policy))[0]["refused"])
 
     def commit_each(self, plans: Iterable[Plan], policy: str) -> Counter[str]:

@@ -80,7 +80,7 @@ def _changed(script: str, vm_id: str, reply: Mapping[str, Any]) -> Vm | None:
         case "no_capacity", [host, resource]:
             raise no_room_to_grow(name, host, resource)
         case "over_quota", resource:
-            raise no_quota_to_grow(name, resource)
+            raise no_quota_to_grow(name, str(resource))
     return codec.decode_vm(vm_id, codec.vm_fields(reply["vm"])) if reply["vm"] else None
 
 

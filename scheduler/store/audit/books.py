@@ -34,7 +34,7 @@ class _Ledger:
 
     def catch_up(self, hash_keys: Sequence[str]) -> dict[str, codec.Fields]:
         """Also returns those hashes, as of the same instant."""
-        page, seen = PAGE, set()
+        page, seen = PAGE, set[str]()
         while True:
             feed = self.connection.run("audit_books", {**self.position, "page": page, "hashes": hash_keys})
             if feed["restarted"]:

@@ -18,7 +18,7 @@ _SHARED_INDEXES = (keys.LOTS, keys.READY_TENANTS, keys.CHANGES)
 
 
 class _Entry(NamedTuple):
-    index: str
+    key: str
     member: str
 
 
@@ -74,9 +74,9 @@ def _short(key: str) -> str:
 
 
 def _owner(entry: _Entry) -> str | None:
-    if entry.index.startswith(_VM_INDEXES):
-        return keys.VM + (codec.member_vm(entry.member) if entry.index.startswith(_QUEUES) else entry.member)
-    return keys.HOST + entry.member if entry.index in _HOST_INDEXES else None
+    if entry.key.startswith(_VM_INDEXES):
+        return keys.VM + (codec.member_vm(entry.member) if entry.key.startswith(_QUEUES) else entry.member)
+    return keys.HOST + entry.member if entry.key in _HOST_INDEXES else None
 
 
 def _read_entries(connection: Connection, index_keys: list[str]) -> Iterator[tuple[_Entry, int]]:
@@ -117,6 +117,6 @@ def audit_indexes(connection: Connection, by_prefix: Mapping[str, set[str]], rep
             if concerns_it and not _agrees(entry, implied, int(float(score)) if score else None):
                 how = "is missing from" if not score else "is misplaced in" if entry in implied else "should not be in"
                 problems.add(
-                    f"{_short(record_key)}{'' if fields else ' does not exist, and'} {how} {_short(entry.index)}"
+                    f"{_short(record_key)}{'' if fields else ' does not exist, and'} {how} {_short(entry.key)}"
                 )
     report.violations += sorted(problems)

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint bench pins
+
+demo: $(INSTALLED)
+	exec $(BIN)/berth up --demo
+
+# Tests that need a heavy component are left to .ci/run.
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 -m "not packaging and not libvirt"
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m bench.speed $(PEERS)
+	$(BIN)/python -m bench.placement
+
+pins:
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate \
+		--output-file requirements-dev.txt
+
+$(INSTALLED): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Berth needs Python 3.11 or later; set PYTHON" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --requirement requirements-dev.txt --editable .
+	touch $@

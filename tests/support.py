@@ -1,0 +1,192 @@
+"""Real parts for tests: a Redis server, `berth up`, and the store with passes run on demand."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import redis
+from celery import Celery
+
+from scheduler import Client
+from scheduler.control import recovery
+from scheduler.control.placer import Placer
+from scheduler.settings import Settings
+from scheduler.store import Store, keys
+from workers.server import port_is_free
+
+ROOT = Path(__file__).parents[1]
+BERTH = str(Path(sys.executable).with_name("berth"))
+
+
+def wait_until(condition, timeout=40):
+    give_up = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "the condition did not come true in time"
+        time.sleep(0.02)
+    return result
+
+
+def need_program(name):
+    path = shutil.which(name)
+    if not path:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+def free_port():
+    # Below the ports of outgoing connections, and apart for each pytest worker, so that nothing else takes it.
+    first = 12_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    return next(
+        port for port in random.SystemRandom().sample(range(first, first + 500), 500) if port_is_free("127.0.0.1", port)
+    )
+
+
+def host(name, cpu=8, gib=32, **more):
+    return {"name": name, "cpu": cpu, "memory": f"{gib}GiB", **more}
+
+
+def vm(name, cpu=1, gib=1, **more):
+    return host(name, cpu, gib, **more)
+
+
+def clean_environment(**variables):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("BERTH_")}
+    return inherited | {name: str(value) for name, value in variables.items()}
+
+
+class RedisServer:
+    def __init__(self, program, folder):
+        port = free_port()
+        self.url = f"redis://127.0.0.1:{port}/0"
+        self.raw = redis.Redis.from_url(self.url, decode_responses=True)
+        options = {"bind": "127.0.0.1", "port": port, "dir": folder, "appendonly": "yes", "save": ""}
+        self._command = [program, *(str(word) for name, value in options.items() for word in (f"--{name}", value))]
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        wait_until(lambda: Store(self.url).connection.ping() == "up")
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+
+class Rig:
+    """The store, client and placer on a real Redis, in one process, so that a test decides when passes run."""
+
+    def __init__(self, server, **settings):
+        server.raw.flushall()
+        self.url, self.raw = server.url, server.raw
+        self.store = Store(self.url)
+        self.berth = Client(self.url, assist=self.place)
+        self.configure(**settings)
+
+    def configure(self, **settings):
+        """Also stands for a restart of the workers."""
+        self.settings = Settings(**settings)
+        self.placer = Placer(self.store, self.settings)
+
+    def place(self):
+        self.placer.serve()
+
+    def deliver(self):
+        """Runs passes only if something asked for one, so that a missing wake-up fails the test."""
+        while self.raw.delete("berth.placement"):
+            self.place()
+
+    def tick(self):
+        recovery.sweep_hosts(self.store, self.settings)
+        recovery.redrive(self.store)
+        self.deliver()
+
+    def skip(self, seconds):
+        """Makes what the sweep has stored that much older, as if nothing had run meanwhile."""
+        for key in (keys.HEARTBEATS, keys.LATE):
+            for name in self.raw.zrange(key, 0, -1):
+                self.raw.zincrby(key, -1000 * seconds, name)
+        for field in ("swept", "grace"):
+            if self.raw.hexists(keys.META, field):
+                self.raw.hincrby(keys.META, field, -1000 * seconds)
+
+    def elapse(self, seconds, beating=()):
+        """Lets time pass, with a sweep every five seconds and heartbeats from some hosts."""
+        self.tick()
+        for _ in range(seconds // 5):
+            self.skip(5)
+            self.berth.heartbeat(*beating)
+            self.tick()
+
+    def hosts_of(self, **filters):
+        return {found.name: found.host for found in self.berth.vms(**filters)}
+
+    def close(self):
+        self.berth.close()
+        self.store.connection.close()
+
+
+class Stack:
+    """`berth up`, as a user runs it."""
+
+    def __init__(self, folder, *options, program=BERTH, **settings):
+        self.folder, self.program = folder, program
+        ports = {"BERTH_FLOWER_PORT": free_port()}
+        ports["BERTH_REDIS_PORT"] = next(port for port in iter(free_port, None) if port not in ports.values())
+        self.environment = clean_environment(BERTH_DATA_DIR=folder / "data", **ports | settings)
+        self.log = folder / "up.log"
+        self._options = options
+        self.start()
+
+    def start(self):
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [self.program, "up", *self._options], env=self.environment, cwd=self.folder, stdout=log, stderr=log
+            )
+        wait_until(lambda: "ready" in self.log.read_text() or self.process.poll() is not None, 90)
+        assert self.process.poll() is None, self.log.read_text()[-2000:]
+        self.url = self.environment.get("BERTH_REDIS_URL") or (self.folder / "data/redis-url").read_text().strip()
+        self.berth = Client(self.url)
+        self.raw = redis.Redis.from_url(self.url, decode_responses=True)
+
+    def run(self, *words, status=0):
+        done = subprocess.run(
+            [self.program, *map(str, words)], env=self.environment, cwd=self.folder, capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def producer(self):
+        return Celery(broker=self.url, backend=self.url, set_as_current=False)
+
+    def pids(self):
+        """By service."""
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            try:
+                words = child.cmdline()
+            except psutil.NoSuchProcess:
+                continue
+            if words and "up" not in words:
+                found[words[-1].partition("@")[0] if "workers.services" in words else "redis"] = child.pid
+        return found
+
+    def signal(self, service, number=signal.SIGKILL):
+        pid = wait_until(lambda: self.pids().get(service))
+        os.kill(pid, number)
+        return pid
+
+    def stop(self):
+        self.berth.close()
+        self.process.terminate()
+        return self.process.wait(30)
+
+
+def send(producer, task, **kwargs):
+    return producer.send_task(f"berth.{task}", kwargs=kwargs, queue="berth")
