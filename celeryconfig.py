@@ -12,11 +12,14 @@ if broker_url.startswith("rediss://") and "ssl_cert_reqs=" not in broker_url:
     # kombu would skip the certificate check.
     broker_url = result_backend = f"{broker_url}{'&' if '?' in broker_url else '?'}ssl_cert_reqs=required"
 
-# Maintenance has its own queue, so that a flood of requests cannot delay a sweep.
-task_queues = [Queue(name, routing_key=name) for name in (queues.REQUESTS, queues.PLACEMENT, queues.MAINTENANCE)]
+# Maintenance has its own queue, so that neither a flood of requests nor a slow host can delay a sweep.
+task_queues = [
+    Queue(name, routing_key=name) for name in (queues.REQUESTS, queues.PLACEMENT, queues.MAINTENANCE, queues.IO)
+]
 task_default_queue = queues.REQUESTS
 task_routes = {
     queues.PLACE_TASK: {"queue": queues.PLACEMENT},
+    queues.TEND_TASK: {"queue": queues.IO},
     "berth.sweep_hosts": {"queue": queues.MAINTENANCE},
     "berth.redrive": {"queue": queues.MAINTENANCE},
 }

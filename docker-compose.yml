@@ -14,6 +14,8 @@ x-berth: &berth
     BERTH_POLICY:
     BERTH_HOLD_AFTER:
     BERTH_HOLD_FOR:
+    BERTH_FENCE_COMMAND:
+    BERTH_FENCE_TIMEOUT:
     BERTH_LOG_LEVEL:
 
 services:
@@ -59,6 +61,10 @@ services:
   maintenance:
     <<: *berth
     command: [run, maintenance]
+
+  io:
+    <<: *berth
+    command: [run, io]
 
   beat:
     <<: *berth

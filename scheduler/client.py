@@ -6,12 +6,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from scheduler.models.answers import Capacity, Explanation, Loss
-from scheduler.models.errors import InvalidRequestError, TimedOutError, host_not_found, vm_not_found
+from scheduler.models.answers import Capacity, Explanation, Loss, Move
+from scheduler.models.errors import (
+    ConflictError,
+    InvalidRequestError,
+    TimedOutError,
+    UnavailableError,
+    host_not_found,
+    vm_not_found,
+)
 from scheduler.models.fields import parse_name, parse_text
 from scheduler.models.records import Change, CheckReport, Host, LogEntry, Status, Tenant, Vm
 from scheduler.models.shapes import DEFAULT_TENANT, Shape
-from scheduler.models.specs import HostSpec, RuleSpec, Size, TenantSpec, VmSpec
+from scheduler.models.specs import HostSpec, ImageSpec, RuleSpec, Size, TenantSpec, VmSpec
 from scheduler.models.states import TRANSITIONS, VmState
 from scheduler.models.validation import checked, validate, validate_all
 from scheduler.operations.manifest import Application, refuse_repeats
@@ -24,6 +31,8 @@ if TYPE_CHECKING:
     from scheduler.operations.insight import Insight
 
 Fields = Mapping[str, Any]
+
+ASK_S = 4.0
 
 
 def _vm_id(name: str, tenant: str) -> str:
@@ -67,6 +76,10 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @cached_property
+    def _stop_timeout_s(self) -> float:
+        return load_settings().stop_timeout
 
     @cached_property
     def _insight(self) -> "Insight":
@@ -121,18 +134,35 @@ class Client:
         return (vm for vm, _ in on_host if vm.state in states and tenant in (None, vm.tenant))
 
     def wait(self, name: str, state: str = "scheduled", timeout: float = 60, tenant: str = DEFAULT_TENANT) -> Vm:
-        wanted, give_up, pause_s = _state(state), time.monotonic() + timeout, 0.002
-        while (vm := self.get(name, tenant)).state is not wanted:
-            why = f"it is {vm.state}" + (f" ({vm.reason})" if vm.reason else "")
+        """Returns when the VM is in that state. "scheduled" is also met by a guest that is running already."""
+        wanted = {_state(state), VmState.RUNNING} if state == VmState.SCHEDULED else {_state(state)}
+        give_up, pause_s = time.monotonic() + timeout, 0.002
+        while (vm := self.get(name, tenant)).state not in wanted:
             if time.monotonic() >= give_up:
-                raise TimedOutError(f"VM {name!r} is not {wanted} after {timeout:g} s: {why}")
+                why = f"it is {vm.state}" + (f" ({vm.reason})" if vm.reason else "")
+                raise TimedOutError(f"VM {name!r} is not {state} after {timeout:g} s: {why}")
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, 0.1)
         return vm
 
-    def stop(self, name: str, tenant: str = DEFAULT_TENANT, *, request_id: str | None = None) -> Vm:
-        """A stopped VM keeps its reservation. One that was pending leaves the queue."""
-        return self._change("stop", _vm_id(name, tenant), request_id)
+    def stop(
+        self,
+        name: str,
+        tenant: str = DEFAULT_TENANT,
+        *,
+        force: bool = False,
+        grace: float | None = None,
+        request_id: str | None = None,
+    ) -> Vm:
+        """A stopped VM keeps its reservation. A guest is asked to shut down, and forced off after `grace` seconds."""
+        grace_s = 0 if force else self._stop_timeout_s if grace is None else grace
+        return self._change("stop", _vm_id(name, tenant), request_id, grace_ms=int(1000 * grace_s))
+
+    def reboot(
+        self, name: str, tenant: str = DEFAULT_TENANT, *, force: bool = False, request_id: str | None = None
+    ) -> Vm:
+        """Asks a running guest to reboot; with `force`, resets it."""
+        return self._change("reboot", _vm_id(name, tenant), request_id, how="force" if force else "ask")
 
     def start(self, name: str, tenant: str = DEFAULT_TENANT, *, wait: bool = True, request_id: str | None = None) -> Vm:
         """Starts a stopped or failed VM. One without a host is placed again."""
@@ -151,11 +181,46 @@ class Client:
         self._store.vms.update([(spec, ["need"])], new_id())
         return self._placed(self.get(name, tenant), wait=True)
 
-    def delete(self, name: str, tenant: str = DEFAULT_TENANT, *, request_id: str | None = None) -> None:
-        self._store.vms.change("delete", _vm_id(name, tenant), _request_id(request_id))
+    def delete(self, name: str, tenant: str = DEFAULT_TENANT, *, request_id: str | None = None) -> Vm | None:
+        """Returns the VM if its host has yet to confirm that the guest is gone."""
+        vm = self._store.vms.change("delete", _vm_id(name, tenant), _request_id(request_id))
+        return vm if vm and vm.state in (VmState.DELETING, VmState.MIGRATING) else None
 
-    def _change(self, action: str, vm_id: str, request_id: str | None) -> Vm:
-        if vm := self._store.vms.change(action, vm_id, _request_id(request_id)):
+    def migrate(self, name: str, tenant: str = DEFAULT_TENANT, *, to: str | None = None) -> list[Move]:
+        """Begins to move a VM, with its hard `together` set if need be. Each is `migrating` until that ends."""
+        return self._insight.migrate(_vm_id(name, tenant), to and self.host(to).name)
+
+    def wait_for_migration(self, name: str, tenant: str = DEFAULT_TENANT) -> Vm:
+        """Returns when the VM is not migrating. Its `host` says how that ended, and its log says why."""
+        while (vm := self.get(name, tenant)).state is VmState.MIGRATING:
+            time.sleep(0.1)
+        return vm
+
+    def adopt(self, guest: str, host: str, *, name: str | None = None, tenant: str = DEFAULT_TENANT) -> Vm:
+        """Makes a VM of one of a host's foreign guests. It keeps running."""
+        return self._store.guests.adopt(_vm_id(name or guest, tenant), self.host(host).name, guest, new_id())
+
+    def console(self, name: str, tenant: str = DEFAULT_TENANT) -> str:
+        """The end of what the guest has written to its serial port."""
+        vm = self.get(name, tenant)
+        if not vm.host or not vm.guest:
+            raise ConflictError(
+                f"VM {name!r} has no guest: it is {vm.state}" + ", on a host with no driver" * bool(vm.host)
+            )
+        return self._ask(vm.host, {"ask": "console", "token": str(vm.token)})
+
+    def locate_disk(self, host: str, disk_id: str) -> str | None:
+        """Where one of a host's `kept_disks` is; None if it has been removed."""
+        return self._ask(self.host(host).name, {"ask": "disk", "disk_id": disk_id}) or None
+
+    def _ask(self, host: str, question: Mapping[str, str]) -> str:
+        answer = self._store.guests.ask(host, question, ASK_S)
+        if answer is None or "error" in answer:
+            raise UnavailableError(answer["error"] if answer else f"no agent answers for host {host!r}")
+        return answer["text"]
+
+    def _change(self, action: str, vm_id: str, request_id: str | None, **args: object) -> Vm:
+        if vm := self._store.vms.change(action, vm_id, _request_id(request_id), **args):
             return vm
         raise vm_not_found(vm_id)
 
@@ -171,7 +236,7 @@ class Client:
         """Adds hosts, or replaces their size and labels. Counts those "added", "changed" and "unchanged"."""
         hosts = validate_all(HostSpec, specs, "hosts")
         refuse_repeats("hosts", (host.name for host in hosts))
-        self._store.hosts.check_limits(hosts)
+        self._store.hosts.check(hosts)
         outcomes: Counter[str] = Counter()
         for batch in self._store.hosts.put(hosts):
             outcomes.update(batch)
@@ -198,6 +263,25 @@ class Client:
     def uncordon(self, host: str) -> None:
         self._store.hosts.cordon(*_host_names([host]), cordoned=False)
 
+    def drain(self, host: str, *, dry_run: bool = False) -> list[Move]:
+        """Returns where each VM would go. Unless it is a dry run, cordons the host, and workers begin to move them."""
+        name = self.host(host).name
+        moves = self._insight.plan_drain(name, mind_failures=False)
+        if not dry_run:
+            self._store.moves.drain(name, "begin")
+        return moves
+
+    def wait_for_drain(self, host: str, *, progress: Callable[[list[Vm]], None] = _nothing) -> list[Move]:
+        """Returns the VMs that are left, each with its reason. `progress` gets those still on the host."""
+        while self.host(host).draining:
+            progress(list(self.vms(host=host)))
+            time.sleep(0.2)
+        return self._insight.plan_drain(self.host(host).name, mind_failures=True)
+
+    def cancel_drain(self, host: str) -> None:
+        """Calls off the migrations under way. VMs that have moved stay moved, and the host stays cordoned."""
+        self._store.moves.drain(_host_names([host])[0], "cancel")
+
     def fence(self, *hosts: str) -> None:
         """Says that the hosts are certainly off. They are dead from now, and VMs on shared disks may move."""
         self._store.hosts.fence(_host_names(hosts))
@@ -212,12 +296,15 @@ class Client:
         refuse_repeats("tenants", (tenant.name for tenant in tenants))
         self._store.hosts.put_tenants(tenants)
 
+    def images(self) -> list[ImageSpec]:
+        return list(self._store.hosts.images().values())
+
     def tenants(self) -> list[Tenant]:
         """Those that are declared or have a placed VM."""
         return self._insight.tenants()
 
     def apply(self, manifest: Fields, *, dry_run: bool = False, wait: bool = True) -> list[Change]:
-        """Stores `hosts`, `tenants` and `vms`. If any part is wrong, nothing changes."""
+        """Stores `images`, `hosts`, `tenants` and `vms`. If any part is wrong, nothing changes."""
         application = Application(self._store, manifest)
         if not dry_run:
             application.carry_out(Waiting(assist=self._assist) if wait else None)

@@ -1,6 +1,8 @@
 """Settings: BERTH_* environment variables, over the same names in the TOML file that BERTH_CONFIG names."""
 
+import json
 import os
+import shlex
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,6 +23,13 @@ Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 Lowered = BeforeValidator(lambda value: str(value).lower())
 
 
+def _words(command: object) -> object:
+    """An argument list, given as a list, as JSON, or as words that are quoted as in a shell. No shell runs it."""
+    if not isinstance(command, str):
+        return command
+    return json.loads(command) if command.lstrip().startswith("[") else shlex.split(command)
+
+
 class Settings(Strict):
     redis_url: str | None = Field(default=None, repr=False)
     redis_port: Port | None = None
@@ -30,6 +39,9 @@ class Settings(Strict):
     policy: Annotated[Literal["pack", "spread", "first-fit"], Lowered] = "pack"
     hold_after: Seconds = 300
     hold_for: Seconds = 1800
+    fence_command: Annotated[tuple[str, ...], BeforeValidator(_words)] = Field(default=(), repr=False)
+    fence_timeout: Seconds = 60
+    stop_timeout: Seconds = 60
     workers: Annotated[int, Field(ge=1, le=256), BeforeValidator(parse_whole)] = 2
     stall_timeout: Annotated[Seconds, Field(ge=5)] = 20
     web_port: Port = 8750

@@ -5,11 +5,13 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from scheduler.client import Client
+from scheduler.control.sites import Sites
 from scheduler.models.records import Vm
 from scheduler.settings import Settings, load_settings
 from scheduler.store import Store
 
 if TYPE_CHECKING:
+    from scheduler.control.drain import Drainer
     from scheduler.control.placer import Placer
 
 PULSE_INTERVAL_S = 1.0
@@ -51,6 +53,18 @@ def placer() -> "Placer":
     from scheduler.control.placer import Placer
 
     return Placer(store(), settings())
+
+
+@cache
+def drainer() -> "Drainer":
+    from scheduler.control.drain import Drainer
+
+    return Drainer(store(), settings().policy)
+
+
+@cache
+def sites() -> Sites:
+    return Sites(store())
 
 
 def pulse(name: str) -> None:

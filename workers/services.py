@@ -11,7 +11,12 @@ from pathlib import Path
 from scheduler.models import queues
 from scheduler.settings import Settings, load_settings
 
-WORKER_QUEUES = {"worker": queues.REQUESTS, "placer": queues.PLACEMENT, "maintenance": queues.MAINTENANCE}
+WORKER_QUEUES = {
+    "worker": queues.REQUESTS,
+    "placer": queues.PLACEMENT,
+    "maintenance": queues.MAINTENANCE,
+    "io": queues.IO,
+}
 SERVICES = [*WORKER_QUEUES, "beat", "flower"]
 FLOWER_USER = "berth"
 FLOWER_TASKS_KEPT = 5000

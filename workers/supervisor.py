@@ -38,7 +38,8 @@ def configure_logging(settings: Settings) -> None:
             settings.log_file, maxBytes=LOG_FILE_BYTES, backupCount=LOG_FILES
         )
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", handlers=[handler], level=logging.WARNING)
-    logging.getLogger("workers").setLevel(settings.log_level.upper())
+    for package in ("scheduler", "workers"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())
 
 
 class Supervisor:

@@ -14,7 +14,7 @@ from celery.exceptions import Reject
 from celery.worker import state as worker_state
 from pydantic import Field
 
-from scheduler.control import recovery
+from scheduler.control import fencing, recovery
 from scheduler.models import limits, queues
 from scheduler.models.errors import BerthError, InvalidRequestError, TimedOutError, UnavailableError
 from scheduler.models.fields import Flag, Name
@@ -36,6 +36,10 @@ Result = TypeVar("Result")
 class VmRef(Strict):
     name: Name
     tenant: Name = DEFAULT_TENANT
+
+
+class ForcibleVmRef(VmRef):
+    force: Flag = False
 
 
 class Batch(Strict):
@@ -115,14 +119,21 @@ def start_vm(task: Task, fields: Json) -> Json:
 
 @request_task
 def stop_vm(task: Task, fields: Json) -> Json:
-    vm = validate(VmRef, fields)
-    return client().stop(vm.name, vm.tenant, request_id=task.request.id).to_dict()
+    vm = validate(ForcibleVmRef, fields)
+    return client().stop(vm.name, vm.tenant, force=vm.force, request_id=task.request.id).to_dict()
+
+
+@request_task
+def reboot_vm(task: Task, fields: Json) -> Json:
+    vm = validate(ForcibleVmRef, fields)
+    return client().reboot(vm.name, vm.tenant, force=vm.force, request_id=task.request.id).to_dict()
 
 
 @request_task
 def delete_vm(task: Task, fields: Json) -> Json:
     vm = validate(VmRef, fields)
-    client().delete(vm.name, vm.tenant, request_id=task.request.id)
+    if deleting := client().delete(vm.name, vm.tenant, request_id=task.request.id):
+        return deleting.to_dict()
     return {"name": vm.name, "tenant": vm.tenant, "state": VmState.DELETED, "host": None, "reason": None}
 
 
@@ -139,6 +150,18 @@ def sweep_hosts() -> None:
 @internal_task
 def redrive() -> None:
     recovery.redrive(context.store())
+
+
+@internal_task
+def tend() -> None:
+    def step_drains() -> None:
+        if context.store().moves.draining():
+            context.drainer().step()
+
+    fencing.fence_dead_hosts(context.store(), context.settings())
+    step_drains()
+    if context.sites().serve(between=step_drains):
+        context.store().upkeep.ask_to_tend()
 
 
 @internal_task

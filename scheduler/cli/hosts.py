@@ -1,6 +1,6 @@
 """`berth host ...`"""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,8 +19,12 @@ from scheduler.cli.common import (
     pairs,
     size_fields,
 )
+from scheduler.models.errors import UnavailableError
 from scheduler.models.records import Host, timestamp
 from scheduler.models.shapes import CPU, MEMORY
+
+if TYPE_CHECKING:
+    from scheduler.client import Client
 
 app = group("Add, inspect and retire hosts.")
 
@@ -32,6 +36,9 @@ def _state(host: Host) -> str:
     flags = {
         "cordoned": host.cordoned,
         "late": host.late and host.state == "alive",
+        "draining": host.draining,
+        "not ready": not host.ready and host.state == "alive",
+        "avoided": host.avoided,
         "fenced": host.fenced,
         "overfull": host.overfull,
     }
@@ -40,6 +47,15 @@ def _state(host: Host) -> str:
 
 def _use(host: Host, resource: str) -> str:
     return " / ".join(output.amount(resource, amounts[resource], rough=True) for amounts in (host.used, host.offered))
+
+
+def _where(berth: "Client", host: Host, disk_id: str) -> str:
+    if host.state != "alive" or host.late:
+        return "on the host"
+    try:
+        return berth.locate_disk(host.name, disk_id) or "removed"
+    except UnavailableError:
+        return "on the host"
 
 
 def _report(names: list[str], as_json: bool) -> None:
@@ -107,7 +123,15 @@ def show(name: HostName, as_json: Json = False) -> None:
     hold = host.hold and f"{output.amounts(host.hold.need)} for {host.hold.vm}"
     use = {output.resource_name(resource): _use(host, resource) for resource in host.offered}
     fields = {"name": host.name, "state": _state(host), "heartbeat": heartbeat, "labels": output.labels(host.labels)}
-    print(output.details(fields | use | {"held": hold}))
+    print(output.details(fields | use | {"held": hold, "driver": host.driver, "shared pool": host.shared_pool}))
+    if host.foreign_guests:
+        rows = [
+            [g.name, g.active, g.cpu, output.amount(MEMORY, g.memory_mib), g.marked_as] for g in host.foreign_guests
+        ]
+        print("\n" + output.table(["Foreign guest", "Running", "CPU", "Memory", "Marked as"], rows))
+    if host.kept_disks:
+        rows = [[disk_id, vm_id, _where(berth, host, disk_id)] for disk_id, vm_id in host.kept_disks.items()]
+        print("\n" + output.table(["Kept disk", "Of", "Where"], rows))
     if host.vms:
         print("\n" + output.vm_table(berth.vms(host=name)))
 

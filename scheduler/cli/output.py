@@ -87,18 +87,18 @@ def capacity_table(capacity: Capacity) -> str:
 
 
 @contextmanager
-def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int | None = None, *, counted: bool = True) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, if that is a terminal. Yields the function that advances it."""
     if not sys.stderr.isatty():
         yield lambda count: None
         return
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
     columns: tuple[Any, ...] = (
         "{task.description}",
         BarColumn(),
-        *([MofNCompleteColumn()] if total else []),
+        *([MofNCompleteColumn() if counted else TaskProgressColumn()] if total else []),
         TimeElapsedColumn(),
     )
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:

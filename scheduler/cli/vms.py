@@ -1,6 +1,7 @@
 """`berth vm ...`"""
 
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -24,7 +25,7 @@ from scheduler.cli.common import (
     size_fields,
 )
 from scheduler.models.reasons import reason_code
-from scheduler.models.records import Vm, timestamp
+from scheduler.models.records import GuestInfo, Vm, timestamp
 from scheduler.models.shapes import DEFAULT_TENANT
 
 if TYPE_CHECKING:
@@ -35,15 +36,23 @@ app = group("Create, inspect and delete VMs.")
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return once the request is stored.")]
 
 
-def _report(vm: Vm, as_json: bool) -> None:
+def report(vm: Vm, as_json: bool) -> None:
     if as_json:
         output.print_json(vm)
-    else:
-        print(
-            f"{vm.name} is {vm.state}"
-            + (f" on {vm.host}" if vm.host else "")
-            + (f" ({vm.reason})" if vm.reason else "")
-        )
+        return
+    state = "stopping" if vm.guest and vm.guest.stopping else vm.state
+    print(f"{vm.name} is {state}" + (f" on {vm.host}" if vm.host else "") + (f" ({vm.reason})" if vm.reason else ""))
+
+
+def _guest_details(guest: GuestInfo) -> dict[str, object]:
+    return {
+        "mac": guest.mac,
+        "addresses": " ".join(guest.addresses),
+        "vnc": guest.vnc_port and f"127.0.0.1:{guest.vnc_port} on its host",
+        "until next start": guest.reserved and output.amounts(guest.reserved),
+        "migrating to": guest.migrating_to and f"{guest.migrating_to} ({guest.migrated_percent or 0}%)",
+        "adopted": guest.adopted or None,
+    }
 
 
 def _set_rule(text: str | None, soft: bool) -> dict[str, object] | None:
@@ -76,6 +85,10 @@ def create(
         str | None, typer.Option(metavar="TIME", help="Fail if still pending then, such as 10m.")
     ] = None,
     storage: Annotated[str | None, typer.Option(help="ephemeral, shared or local.")] = None,
+    image: Annotated[str | None, typer.Option(help="An image of the catalogue.")] = None,
+    network: Annotated[str | None, typer.Option(help="A network that the host must have.")] = None,
+    user_data: Annotated[Path | None, typer.Option(metavar="FILE", help="For cloud-init.")] = None,
+    ssh_key: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A public key.")] = None,
     metadata: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Your own, handed back.")] = None,
     no_wait: NoWait = False,
     as_json: Json = False,
@@ -91,9 +104,13 @@ def create(
         together=_set_rule(together, soft),
         deadline=deadline,
         storage=storage,
+        image=image,
+        network=network,
+        user_data=user_data and user_data.read_bytes(),
+        ssh_keys=[line for path in ssh_key or () for line in path.read_bytes().splitlines() if line.strip()],
         metadata=pairs("--metadata", metadata),
     )
-    _report(client().schedule(fields, wait=not no_wait), as_json)
+    report(client().schedule(fields, wait=not no_wait), as_json)
 
 
 @app.command("import", epilog=examples("berth vm import vms.csv"))
@@ -151,7 +168,9 @@ def show(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = Fals
         for kind, rule in vm.rules.items()
     }
     fields = {"name": vm.name, "tenant": vm.tenant, "state": vm.state, "host": vm.host, "reason": vm.reason}
-    more = {"priority": vm.priority, "storage": vm.storage, "image": vm.image, "network": vm.network}
+    more: dict[str, object] = {"priority": vm.priority, "storage": vm.storage, "image": vm.image, "network": vm.network}
+    if vm.guest:
+        more |= _guest_details(vm.guest)
     print(
         output.details(
             fields | {"size": output.amounts(vm.amounts())} | rules | more | {"metadata": vm.metadata or None}
@@ -194,13 +213,19 @@ def _explanation_parts(answer: "Explanation") -> list[str]:
 @app.command(epilog=examples("berth vm start web-1"))
 def start(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
     """Start a stopped or failed VM. One without a host is placed again."""
-    _report(client().start(name, tenant), as_json)
+    report(client().start(name, tenant), as_json)
 
 
-@app.command(epilog=examples("berth vm stop web-1"))
-def stop(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
+@app.command(epilog=examples("berth vm stop web-1", "berth vm stop web-1 --force"))
+def stop(
+    name: VmName,
+    force: Annotated[bool, typer.Option("--force", help="Cut the power at once.")] = False,
+    grace: Annotated[float | None, typer.Option(min=0, help="Seconds to shut down before the power is cut.")] = None,
+    tenant: TenantName = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> None:
     """Stop a VM. It keeps its reservation."""
-    _report(client().stop(name, tenant), as_json)
+    report(client().stop(name, tenant, force=force, grace=grace), as_json)
 
 
 @app.command(epilog=examples("berth vm resize web-1 --memory 8GiB"))
@@ -213,20 +238,24 @@ def resize(
     tenant: TenantName = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> None:
-    """Change a VM's size. A placed VM is resized on its host, or not at all."""
+    """Change a VM's size. A placed VM is resized on its host or not at all; a guest, at its next start."""
     if not (size := size_fields(cpu, memory, disk, resources)):
         raise typer.BadParameter("give --cpu, --memory, --disk or --resource.")
-    _report(client().resize(name, tenant, **size), as_json)
+    report(client().resize(name, tenant, **size), as_json)
 
 
 @app.command(epilog=examples("berth vm rebuild db-1"))
 def rebuild(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
     """Place a lost VM afresh, without its local disk."""
-    _report(client().rebuild(name, tenant), as_json)
+    report(client().rebuild(name, tenant), as_json)
 
 
 @app.command(epilog=examples("berth vm delete web-1"))
 def delete(name: VmName, tenant: TenantName = DEFAULT_TENANT, as_json: Json = False) -> None:
     """Delete a VM and free its room."""
-    client().delete(name, tenant)
-    output.print_json({"name": name, "tenant": tenant, "state": "deleted"}) if as_json else print(f"{name} is deleted")
+    if deleting := client().delete(name, tenant):
+        report(deleting, as_json)
+    elif as_json:
+        output.print_json({"name": name, "tenant": tenant, "state": "deleted"})
+    else:
+        print(f"{name} is deleted")

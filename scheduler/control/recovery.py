@@ -29,4 +29,6 @@ def redrive(store: Store) -> None:
     if failed := store.upkeep.expire():
         log.warning("deadline_passed vms=%d", failed)
     store.passes.redrive()
+    store.upkeep.forgive_hosts()
+    store.upkeep.ask_to_tend()
     store.upkeep.forget()

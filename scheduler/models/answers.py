@@ -94,3 +94,14 @@ class Replay(Record):
     cores_rejected: float
     peak_cpu: float
     vms_per_s: int
+
+
+@dataclass(slots=True)
+class Move(Record):
+    vm: str
+    source: str
+    # None if it cannot move, and then `reason` says why.
+    to: str | None
+    reason: str | None = None
+    # Whether a running guest has to be migrated, rather than just its reservation moved.
+    live: bool = False

@@ -46,6 +46,12 @@ class TimedOutError(BerthError, TimeoutError):
     code = "timeout"
 
 
+class SupersededError(BerthError):
+    """Another agent runs the host."""
+
+    code = "duplicate_agent"
+
+
 class StartupError(BerthError):
     code = "cannot_start"
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from scheduler.models import limits
+from scheduler.models.shapes import TRAIT
 from scheduler.models.units import BYTES_PER_UNIT, parse_duration_s, parse_number, parse_size_mib, parse_whole, shown
 
 _RESOURCE_NAME = re.compile(r"[a-z][a-z0-9_./-]{0,62}")
@@ -51,6 +52,8 @@ def _by_key(mapping: object, most: int, parse_value: Callable[[Any], Any]) -> di
     for given_key, value in mapping.items():
         try:
             key = parse_text(given_key).lower()
+            if key.startswith(TRAIT):
+                raise ValueError(f"must not start with {TRAIT!r}")
             if key in parsed:
                 raise ValueError("is given twice")
             parsed[key] = parse_value(value)

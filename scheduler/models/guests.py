@@ -4,6 +4,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 
+def mac_address(uid: str) -> str:
+    # 02 is a locally administered prefix, which leaves 40 random bits.
+    return ":".join(["02", *(uid[n : n + 2] for n in range(22, 32, 2))])
+
+
 @dataclass(frozen=True, slots=True)
 class Image:
     name: str
@@ -45,13 +50,14 @@ class Order:
 
     @property
     def mac(self) -> str:
-        # 02 is a locally administered prefix, which leaves 40 random bits.
-        return ":".join(["02", *(self.uid[n : n + 2] for n in range(22, 32, 2))])
+        return mac_address(self.uid)
 
 
 class GuestState(StrEnum):
     # Also while paused or shutting down: it holds its memory and its disk.
     RUNNING = "running"
+    # Booting, on a driver whose `boot` returns before the guest runs.
+    STARTING = "starting"
     # Running, and being migrated away.
     LEAVING = "leaving"
     # Being migrated here; not running yet.
@@ -66,7 +72,7 @@ class GuestState(StrEnum):
 
     @property
     def active(self) -> bool:
-        return self in (GuestState.RUNNING, GuestState.LEAVING, GuestState.ARRIVING)
+        return self in (GuestState.RUNNING, GuestState.STARTING, GuestState.LEAVING, GuestState.ARRIVING)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,10 @@
 REQUESTS = "berth"
 PLACEMENT = "berth.placement"
 MAINTENANCE = "berth.maintenance"
+IO = "berth.io"
 
 PLACE_TASK = "berth.place"
+TEND_TASK = "berth.tend"
 PROBE_TASK = "berth.probe"
 
 

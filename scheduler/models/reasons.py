@@ -7,12 +7,16 @@ _TEXTS = {
     "gang_deadline": "deadline: its gang was still pending at a member's deadline; `berth vm start` tries it alone",
     "shared": "host_dead: {host} may still be writing to its disk; power it off, then run `berth host fence {host}`",
     "local": "host_dead: its disk is on {host}; bring that host back, or start afresh with `berth vm rebuild`",
+    "both_dead": "host_dead: both hosts of its migration are dead; bring one back, or fence both if its disk is shared",
+    "crashed": "crashed: it is started again after a pause",
+    "shut_down": "shut_down: it was shut down from inside",
+    "would_not_start": "would_not_start: {error}; `berth vm start` tries again",
     "detached": "host_dead: it lost its host while stopped; `berth vm start` places it again",
 }
 
 
-def reason_text(code: str, host: str | None) -> str:
-    return _TEXTS[code].format(host=host)
+def reason_text(code: str, host: str | None, error: str = "") -> str:
+    return _TEXTS[code].format(host=host, error=error)
 
 
 def reason_code(reason: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from scheduler.models.shapes import CPU, DISK, MEMORY, Shape
+from scheduler.models.shapes import CPU, DISK, MEMORY, TRAIT, Shape
 from scheduler.models.states import HostState, Storage, VmState
 
 
@@ -19,6 +19,35 @@ class Record:
 
 def timestamp(epoch_ms: int) -> str:
     return datetime.fromtimestamp(epoch_ms / 1000, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+@dataclass(slots=True)
+class GuestInfo(Record):
+    mac: str | None
+    addresses: list[str]
+    # On the host's loopback.
+    vnc_port: int | None
+    # Whether it has a disk that has been booted, and whether it may be running.
+    has_disk: bool
+    booted: bool
+    stopping: bool
+    adopted: bool
+    # What it holds until its next start, if it has been resized since its last.
+    reserved: dict[str, int] | None
+    migrating_to: str | None
+    migrated_percent: int | None
+
+
+@dataclass(slots=True)
+class ForeignGuest(Record):
+    """A guest that Berth counts against its host and never touches."""
+
+    name: str
+    active: bool
+    cpu: int
+    memory_mib: int
+    # The VM that some Berth marked it as, if this one has no record of that.
+    marked_as: str | None
 
 
 @dataclass(slots=True)
@@ -46,6 +75,8 @@ class Vm(Record):
     # When the VM was created, and when it entered its state, in milliseconds since the epoch.
     created_ms: int
     since_ms: int
+    # Only on a host with a driver.
+    guest: GuestInfo | None = None
 
     @property
     def id(self) -> str:
@@ -53,11 +84,24 @@ class Vm(Record):
 
     @property
     def rules(self) -> dict[str, Any]:
+        """As they were asked for, without what Berth has added."""
+        if self.rules_json == "{}":
+            return {}
         rules: dict[str, Any] = orjson.loads(self.rules_json)
-        return rules
+        rules["require"] = {key: values for key, values in rules.get("require", {}).items() if key[0] != TRAIT}
+        return {kind: rule for kind, rule in rules.items() if rule and kind != "avoid"}
+
+    @property
+    def addresses(self) -> list[str]:
+        return self.guest.addresses if self.guest else []
+
+    @property
+    def storage_at_stake(self) -> Storage:
+        """A disk that has not been made yet can be made anywhere."""
+        return Storage.EPHEMERAL if self.guest and not self.guest.has_disk else self.storage
 
     def to_dict(self) -> dict[str, Any]:
-        fields = Record.to_dict(self) | {"rules": self.rules}
+        fields = Record.to_dict(self) | {"rules": self.rules, "guest": self.guest and self.guest.to_dict()}
         del fields["rules_json"]
         return fields
 
@@ -66,7 +110,7 @@ class Vm(Record):
         return {CPU: self.cpu, MEMORY: self.memory_mib, **disk, **self.resources}
 
     def shape(self) -> Shape:
-        return Shape.of(self.amounts(), self.rules)
+        return Shape.of(self.amounts(), orjson.loads(self.rules_json))
 
 
 @dataclass(slots=True)
@@ -101,7 +145,7 @@ class Host(Record):
     resources: dict[str, int]
     overcommit: dict[str, float]
     labels: dict[str, str | list[str]]
-    # By resource: the size times the overcommit, and the sum of the reservations.
+    # By resource: the size times the overcommit, and what its VMs and foreign guests take.
     offered: dict[str, int]
     used: dict[str, int]
     # Was made smaller than its reservations.
@@ -109,6 +153,17 @@ class Host(Record):
     vms: int
     last_heartbeat_ms: int | None
     hold: Hold | None = None
+    # None: Berth only keeps the books.
+    driver: str | None = None
+    # False until the driver has reported, and again after the host was dead or while its driver does not answer.
+    ready: bool = True
+    # Failed several starts in a row, so it is used only as a last resort for a while.
+    avoided: bool = False
+    draining: bool = False
+    shared_pool: str | None = None
+    foreign_guests: list[ForeignGuest] = field(default_factory=list)
+    # By disk id: the VM that `rebuild` left it behind for.
+    kept_disks: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

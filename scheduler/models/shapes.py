@@ -16,6 +16,10 @@ VMS = "vms"
 # The label that every host has, holding its name.
 BY_HOST = "host"
 DEFAULT_TENANT = "default"
+# Traits are labels that drivers give and Berth requires by itself. A host that does not say has the value ANY.
+TRAIT, ANY = "@", "*"
+DRIVER_TRAIT, STORAGE_TRAIT, POOL_TRAIT, NETWORK_TRAIT = "@driver", "@storage", "@pool", "@network"
+RECEIVES_TRAIT = "@migration"
 
 Amounts = tuple[tuple[str, int], ...]
 # Label keys, each with the values that satisfy it.
@@ -37,6 +41,8 @@ class Shape(NamedTuple):
     require: Selector = ()
     prefer: Selector = ()
     set_rules: tuple[SetRule, ...] = ()
+    # Hosts on which it has failed to start.
+    avoid: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, need: Mapping[str, int], rules: Mapping[str, Any]) -> "Shape":
@@ -51,7 +57,7 @@ class Shape(NamedTuple):
             for kind in ("apart", "together")
             if (rule := rules.get(kind))
         )
-        return cls(tuple(need.items()), require, prefer, set_rules)
+        return cls(tuple(need.items()), require, prefer, set_rules, tuple(rules.get("avoid", ())))
 
     def needed_keys(self) -> tuple[str, ...]:
         """The labels that a host must have, with any value, under the hard set rules."""
@@ -60,11 +66,8 @@ class Shape(NamedTuple):
     def set_ids(self, tenant: str) -> list[str]:
         return [rule.set_id(tenant) for rule in self.set_rules]
 
-    def rules(self) -> dict[str, Any]:
-        selectors = {"require": self.require, "prefer": self.prefer}
-        return {kind: dict(selector) for kind, selector in selectors.items() if selector} | {
-            rule.kind: {"set": rule.name, "by": rule.by, "soft": rule.soft} for rule in self.set_rules
-        }
+    def requiring(self, more: Selector) -> "Shape":
+        return self._replace(require=self.require + more)
 
 
 class Rank(NamedTuple):
@@ -96,6 +99,8 @@ class Request:
     rank: Rank
     # Where it is parked, if it has been found not to fit or belongs to a gang.
     lot: str | None = None
+    # Its size and rules as they are stored, by which a script can tell whether they have changed.
+    stored: tuple[str, str | bool] = ("", False)
 
     def lot_id(self) -> str:
         """The lot that it is in, or would wait in."""
@@ -105,7 +110,7 @@ class Request:
 def label_values(labels: Mapping[str, str | list[str]], key: str, host: str) -> list[str]:
     if key == BY_HOST:
         return [host]
-    values = labels.get(key, [])
+    values = labels.get(key, ANY if key[:1] == TRAIT else [])
     return [values] if isinstance(values, str) else values
 
 
@@ -115,7 +120,10 @@ def unmatched(selector: Selector, labels: Mapping[str, str | list[str]], host: s
 
 
 def describe_selector(selector: Selector) -> str:
-    return " and ".join(f"{key}={'|'.join(values)}" for key, values in selector)
+    return " and ".join(
+        f"{key.removeprefix(TRAIT)}={'|'.join(v for v in values if v != ANY or key[0] != TRAIT) or 'none'}"
+        for key, values in selector
+    )
 
 
 def describe_amounts(amounts: Amounts) -> str:

@@ -1,12 +1,13 @@
 """What callers ask for: hosts, tenants and VMs."""
 
 import math
+import re
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from scheduler.models import limits
 from scheduler.models.fields import (
@@ -27,8 +28,9 @@ from scheduler.models.fields import (
     Weight,
     sizes_in_mib,
 )
-from scheduler.models.shapes import BY_HOST, CPU, DEFAULT_TENANT, DISK, MEMORY
+from scheduler.models.shapes import ANY, BY_HOST, CPU, DEFAULT_TENANT, DISK, MEMORY, NETWORK_TRAIT, STORAGE_TRAIT
 from scheduler.models.states import Storage
+from scheduler.models.units import parse_number
 from scheduler.models.validation import Strict
 
 
@@ -46,6 +48,25 @@ def _check_user_data(text: str) -> str:
     if len(text.encode()) > limits.USER_DATA_BYTES:
         raise ValueError(f"is larger than {limits.USER_DATA_BYTES // 1024} KiB")
     return text
+
+
+def _check_url(url: str) -> str:
+    if not re.fullmatch(r"(https?://[^/\s]+|file://)/[^\x00-\x1f]+", url := url.strip()):
+        raise ValueError("must be an http://, https:// or file:/// URL")
+    return url
+
+
+def _check_checksum(checksum: str) -> str:
+    match = re.fullmatch(r"(?:(sha256|sha512):)?([0-9a-f]{64}|[0-9a-f]{128})", checksum.strip().lower())
+    if not match or match[1] not in (None, f"sha{4 * len(match[2])}"):
+        raise ValueError("must be sha256:HEX or sha512:HEX")
+    return f"sha{4 * len(match[2])}:{match[2]}"
+
+
+def _check_ssh_key(key: str) -> str:
+    if not (key := key.strip()).isprintable() or " " not in key or len(key) > limits.SSH_KEY_LENGTH:
+        raise ValueError("must be one line, as in a .pub file")
+    return key
 
 
 class Size(Strict):
@@ -68,13 +89,33 @@ class Size(Strict):
         return {CPU: self.cpu, MEMORY: self.memory_mib, **disk, **self.resources}
 
 
+class DriverSpec(Strict):
+    """A libvirt host is run by its agent, which has the settings. The rest is for a simulated host."""
+
+    type: Literal["libvirt", "simulated"]
+    boot_time: Moment = 0
+    failure_rate: Annotated[float, Field(ge=0, le=1), BeforeValidator(lambda value: float(parse_number(value)))] = 0
+
+    @model_validator(mode="after")
+    def _check_type(self) -> Self:
+        if self.type != "simulated" and (self.boot_time or self.failure_rate):
+            raise ValueError("boot_time and failure_rate are for the type simulated")
+        return self
+
+
+class ImageSpec(Strict):
+    name: Text
+    url: Annotated[str, Field(max_length=limits.URL_LENGTH), AfterValidator(_check_url)] = Field(repr=False)
+    checksum: Annotated[str, AfterValidator(_check_checksum)]
+
+
 class HostSpec(Size):
     rounds_up = False
-    unsupported: ClassVar[dict[str, str]] = {"driver": "this version has no drivers; it only keeps the books"}
 
     name: Name
     overcommit: Overcommit = Field(default_factory=dict)
     labels: Labels = Field(default_factory=dict)
+    driver: DriverSpec | None = None
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
@@ -136,10 +177,22 @@ class VmSpec(Size, RuleSpec):
     image: Text | None = None
     network: Text | None = None
     user_data: Annotated[str, AfterValidator(_check_user_data)] | None = Field(default=None, repr=False)
+    ssh_keys: Annotated[
+        tuple[Annotated[str, AfterValidator(_check_ssh_key)], ...], Field(max_length=limits.SSH_KEYS)
+    ] = ()
 
     @property
     def id(self) -> str:
         return f"{self.tenant}/{self.name}"
+
+    def rules(self) -> dict[str, Any]:
+        """With what the VM needs of a driver. A host with no driver leaves that to the producer."""
+        rules = super().rules()
+        if self.network:
+            rules.setdefault("require", {})[NETWORK_TRAIT] = [self.network, ANY]
+        if self.storage not in (None, Storage.EPHEMERAL):
+            rules.setdefault("require", {})[STORAGE_TRAIT] = [str(self.storage), ANY]
+        return rules
 
 
 class TraceVm(VmSpec):
@@ -164,5 +217,6 @@ class Manifest(Strict):
     }
 
     hosts: list[Any] | None = None
+    images: list[Any] | None = None
     tenants: list[Any] | None = None
     vms: list[Any] | None = None

@@ -8,6 +8,8 @@ class VmState(StrEnum):
     SCHEDULED = "scheduled"
     RUNNING = "running"
     STOPPED = "stopped"
+    MIGRATING = "migrating"
+    DELETING = "deleting"
     FAILED = "failed"
     LOST = "lost"
     # Only ever an answer, to a delete or to a request that is replayed after one; never stored.
@@ -31,16 +33,18 @@ class Storage(StrEnum):
     LOCAL = "local"
 
 
-# A VM in any state can also be deleted.
-TRANSITIONS: dict[VmState, set[VmState]] = {
-    VmState.PENDING: {VmState.SCHEDULED, VmState.STOPPED, VmState.FAILED},
-    VmState.SCHEDULED: {VmState.STOPPED, VmState.PENDING, VmState.LOST},
-    VmState.RUNNING: {VmState.STOPPED, VmState.PENDING, VmState.LOST},
-    VmState.STOPPED: {VmState.SCHEDULED, VmState.PENDING, VmState.LOST},
-    VmState.FAILED: {VmState.PENDING},
-    VmState.LOST: {VmState.SCHEDULED, VmState.PENDING},
+_MOVES = {
+    "pending": "scheduled stopped failed",
+    "scheduled": "running stopped pending failed lost deleting",
+    "running": "scheduled stopped migrating pending lost deleting",
+    "stopped": "scheduled running pending deleting",
+    "migrating": "running",
+    "deleting": "",
+    "failed": "scheduled running pending deleting",
+    "lost": "scheduled running stopped pending deleting",
 }
-
+# A VM with no guest to wait for is deleted straight from any state.
+TRANSITIONS = {VmState(old): set(map(VmState, new.split())) for old, new in _MOVES.items()}
 
 # When more than half of the watched hosts, and at least this many, are silent, the fault is more likely Berth's.
 MASS_FAILURE_HOSTS = 3

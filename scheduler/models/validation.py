@@ -83,7 +83,7 @@ class Lookalikes(Generic[Model, Result]):
         return valid.name, result
 
 
-def checked(field: str, parse: Callable[[object], str], value: object) -> str:
+def checked(field: str, parse: Callable[[object], Result], value: object) -> Result:
     """One argument, under the same rules as the field of a model."""
     try:
         return parse(value)

@@ -23,6 +23,18 @@ class HostView:
     dead: bool = False
     cordoned: bool = False
     late: bool = False
+    unready: bool = False
+    avoided: bool = False
+    # What guests that are not Berth's take.
+    foreign: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Pool:
+    """Storage that several hosts share."""
+
+    offered_mib: int
+    used_mib: int
 
 
 @dataclass(slots=True)
@@ -67,6 +79,7 @@ class Changes:
     hosts: dict[str, HostView | None] = field(default_factory=dict)
     tenants: dict[str, Tenant | None] = field(default_factory=dict)
     lots: dict[str, Lot | None] = field(default_factory=dict)
+    pools: dict[str, Pool] = field(default_factory=dict)
     # Sets that have lost a member.
     eased_sets: set[str] = field(default_factory=set)
     holds: list[Hold] | None = None

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 
-from scheduler.models.answers import Capacity, Explanation, Loss, QueuePlace
-from scheduler.models.errors import NotFoundError
+from scheduler.models.answers import Capacity, Explanation, Loss, Move, QueuePlace
+from scheduler.models.errors import ConflictError, NotFoundError
 from scheduler.models.reasons import QUEUED, reason_code
 from scheduler.models.records import Status, Tenant
 from scheduler.models.shapes import BY_HOST, Rank, Selector, Shape
 from scheduler.models.states import MASS_FAILURE_HOSTS, HostState, VmState
+from scheduler.operations.moves import REPLANS, plan_moves
 from scheduler.placement import whatif
 from scheduler.placement.capacity import capacity
 from scheduler.placement.explain import explain
@@ -87,6 +88,29 @@ class Insight:
         ahead = self._store.passes.count_ahead(tenant, rank, [lot.id for lot in lots if lot.tenant == tenant])
         waiting_tenants = {lot.tenant for lot in lots} | set(self._store.passes.ready_tenants())
         return QueuePlace(ahead + 1, sum(share(other) < share(tenant) for other in waiting_tenants))
+
+    def plan_drain(self, host: str, *, mind_failures: bool) -> list[Move]:
+        vms = self._store.vms.on_hosts([host])
+        with self._current_view() as view:
+            groups = plan_moves(self._store, view, host, vms, mind_failures=mind_failures)
+        return [move for group in groups for move, _ in group.moves]
+
+    def migrate(self, vm_id: str, to: str | None) -> list[Move]:
+        for _ in range(REPLANS):
+            vm = self._store.vms.get(vm_id)
+            if not vm.host or vm.host == to:
+                raise ConflictError(
+                    f"cannot migrate VM {vm.name!r}: it is {f'on {to} already' if vm.host else vm.state}"
+                )
+            placed = [item for item in self._store.vms.with_requests([vm_id]) if item[0].host == vm.host]
+            with self._current_view() as view:
+                groups = plan_moves(self._store, view, vm.host, placed, to=to)
+            for group in groups:
+                if group.obstacle:
+                    raise ConflictError(f"cannot migrate VM {vm.name!r} ({group.obstacle})")
+                if not self._store.moves.begin(group.moves):
+                    return [move for move, _ in group.moves]
+        raise ConflictError(f"cannot migrate VM {vm.name!r}: the fleet kept changing; try again")
 
     def lose(self, selectors: Sequence[str], *, fenced: bool) -> Loss:
         with self._current_view() as view:

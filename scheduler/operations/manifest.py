@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from scheduler.models.errors import InvalidRequestError
+from scheduler.models.errors import ConflictError, InvalidRequestError
 from scheduler.models.records import Change, Host, Tenant, Vm
-from scheduler.models.specs import HostSpec, Manifest, TenantSpec, VmSpec
+from scheduler.models.specs import HostSpec, ImageSpec, Manifest, TenantSpec, VmSpec
+from scheduler.models.states import VmState
 from scheduler.models.validation import validate, validate_all
 from scheduler.operations.submission import Submission, Waiting, encode_many, new_id
 from scheduler.store import Store
 from scheduler.store.connection import chunks
-from scheduler.store.vms import BATCH, conflict, no_quota_to_grow, no_room_to_grow
+from scheduler.store.vms import BATCH, conflict, disk_cannot_shrink, no_quota_to_grow, no_room_to_grow
 
 _CHANGEABLE = {"need": "size", "priority": "priority", "metadata": "metadata"}
 
@@ -29,16 +30,23 @@ def _change(kind: str, name: str, differing: Sequence[str] | None) -> Change:
     return Change(kind, name, "change" if differing else "keep", ", ".join(differing))
 
 
-def _differing(spec: HostSpec | TenantSpec, stored: Host | Tenant | None) -> list[str] | None:
+def _differing(spec: HostSpec | TenantSpec | ImageSpec, stored: Host | Tenant | ImageSpec | None) -> list[str] | None:
     if stored is None:
         return None
-    return [field.removesuffix("_mib") for field, value in spec if value != getattr(stored, field)]
+    wanted = dict(spec)
+    if isinstance(spec, HostSpec) and isinstance(stored, Host):
+        # A host keeps its driver, and the architecture that its agent found, unless the file says otherwise.
+        wanted["driver"] = spec.driver.type if spec.driver else stored.driver
+        if stored.driver and "arch" in stored.labels:
+            wanted["labels"] = {"arch": stored.labels["arch"]} | spec.labels
+    return [field.removesuffix("_mib") for field, value in wanted.items() if value != getattr(stored, field)]
 
 
 def _growth(spec: VmSpec, vm: Vm) -> Counter[str]:
+    """A guest that may be running gives nothing back before its next start."""
     growth = Counter(spec.amounts())
-    growth.subtract(vm.amounts())
-    return growth
+    growth.subtract((vm.guest and vm.guest.reserved) or vm.amounts())
+    return +growth if vm.guest and vm.guest.booted else growth
 
 
 def _first_excess(growth: Counter[str], used: Counter[str], limits: Mapping[str, int]) -> str | None:
@@ -52,15 +60,19 @@ class Application:
         self._store = store
         self._hosts = validate_all(HostSpec, manifest.hosts or [], "hosts")
         self._tenants = validate_all(TenantSpec, manifest.tenants or [], "tenants")
+        self._images = validate_all(ImageSpec, manifest.images or [], "images")
+        refuse_repeats("images", (image.name for image in self._images))
         vms = validate_all(VmSpec, manifest.vms or [], "vms")
         refuse_repeats("hosts", (host.name for host in self._hosts))
         refuse_repeats("tenants", (tenant.name for tenant in self._tenants))
         refuse_repeats("vms", (vm.id for vm in vms))
-        store.hosts.check_limits(self._hosts)
+        store.hosts.check(self._hosts)
 
         stored_hosts = store.hosts.get_many([host.name for host in self._hosts])
         stored_tenants = store.hosts.get_tenants([tenant.name for tenant in self._tenants])
+        stored_images = store.hosts.images()
         self.changes = [
+            *(_change("image", i.name, _differing(i, stored_images.get(i.name))) for i in self._images),
             *(_change("host", h.name, _differing(h, old)) for h, old in zip(self._hosts, stored_hosts, strict=True)),
             *(
                 _change("tenant", t.name, _differing(t, old))
@@ -87,7 +99,16 @@ class Application:
     def _check_resizes(self, updates: Sequence[Update]) -> tuple[list[Update], list[Update], set[str]]:
         """Splits off the resizes of placed VMs, in an order in which they all fit, with the hosts they are on."""
         resized = [spec.id for spec, fields in updates if "need" in fields]
-        placed = {vm.id: vm for vm in self._store.vms.get_many(resized) if vm.host}
+        stored = {vm.id: vm for vm in self._store.vms.get_many(resized)}
+        for spec, _ in updates:
+            if (
+                (vm := stored.get(spec.id))
+                and vm.guest
+                and vm.guest.has_disk
+                and (spec.disk_mib or 0) < (vm.disk_mib or 0)
+            ):
+                raise disk_cannot_shrink(vm.name)
+        placed = {vm_id: vm for vm_id, vm in stored.items() if vm.host}
         host_names, tenant_names = (
             list({str(vm.host) for vm in placed.values()}),
             list({vm.tenant for vm in placed.values()}),
@@ -109,8 +130,10 @@ class Application:
         for spec, _ in resizes:
             vm = placed[spec.id]
             growth, host = _growth(spec, vm), str(vm.host)
+            if vm.state is VmState.MIGRATING:
+                raise ConflictError(f"cannot resize VM {vm.name!r} while it is migrating")
             if resource := _first_excess(growth, host_usage[host], dict.fromkeys(growth, 0) | offers[host]):
-                raise no_room_to_grow(vm.name, host, resource)
+                raise no_room_to_grow(vm.name, f"host {host}", resource)
             if resource := _first_excess(growth, tenant_usage[vm.tenant], quotas[vm.tenant]):
                 raise no_quota_to_grow(vm.name, resource)
             host_usage[host].update(growth)
@@ -119,6 +142,7 @@ class Application:
 
     def carry_out(self, waiting: Waiting | None) -> None:
         store = self._store
+        store.hosts.put_images(self._images)
         for batch in chunks(self._updates, BATCH):
             store.vms.update(batch, new_id())
         if self._resizes:

@@ -3,11 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from scheduler.models.shapes import Amounts, Request, SetRule
+from scheduler.models.shapes import ANY, DISK, POOL_TRAIT, Amounts, Request, SetRule, Shape
+from scheduler.models.units import format_size
 from scheduler.models.views import Work
 from scheduler.placement.chooser import Chooser
 from scheduler.placement.diagnosis import Blocker, diagnose
@@ -35,7 +37,23 @@ class Booker:
         return self._sets.of(request.tenant, request.shape)
 
     def diagnose(self, request: Request) -> Blocker:
-        return diagnose(self.fleet, request.tenant, request.shape, self.sets_of(request))
+        shape = request.shape
+        blocker = diagnose(self.fleet, request.tenant, shape, self.sets_of(request))
+        if blocker.code == "held" and self._within_pools(shape) is not shape:
+            size = format_size(self._new_disk_mib(shape))
+            text = f"any host with room is on a storage pool with less than {size} free, or its room is held"
+            return replace(blocker, code="pool_full", text=text)
+        return blocker
+
+    def _new_disk_mib(self, shape: Shape) -> int:
+        """What the VM would take of a shared pool. One that is tied to a pool has its disk there already."""
+        return 0 if any(key == POOL_TRAIT for key, _ in shape.require) else dict(shape.need).get(DISK, 0)
+
+    def _within_pools(self, shape: Shape) -> Shape:
+        """The shape, kept off the shared pools that have no space for its disk."""
+        pools, mib = self.view.pools, self._new_disk_mib(shape)
+        roomy = tuple([name for name, pool in pools.items() if not mib or pool.used_mib + mib <= pool.offered_mib])
+        return shape if len(roomy) == len(pools) else shape.requiring(((POOL_TRAIT, (ANY, *roomy)),))
 
     def choose_minding_holds(self, request: Request) -> int | None:
         """Held room is a last resort, and only for the lot that it is held for, or for a recovery."""
@@ -50,6 +68,8 @@ class Booker:
 
     def choose(self, request: Request, chooser: Chooser, avoid: Mask | None = None) -> int | None:
         """`avoid` marks hosts on which no `together` set may begin."""
+        if self.view.pools:
+            request = replace(request, shape=self._within_pools(request.shape))
         shape = request.shape
         if not shape.set_rules:
             return chooser.choose(shape)
@@ -66,6 +86,8 @@ class Booker:
         assert need is not None
         (self.fleet.book if sign > 0 else self.fleet.unbook)(row, need)
         charge(self.view.tenant(request.tenant), shape.need, sign)
+        if self.view.pools and (pool := self.view.pools.get(str(self.fleet.hosts[row].labels.get(POOL_TRAIT)))):
+            pool.used_mib += sign * self._new_disk_mib(shape)
         if shape.set_rules:
             for _, members in self.sets_of(request):
                 members.count(row, sign)

@@ -1,9 +1,12 @@
 """`berth capacity`: what is used, what would still fit, and what is stranded."""
 
+from collections import Counter
+
 import numpy as np
 
 from scheduler.models.answers import Capacity, ResourceUse
-from scheduler.models.shapes import Selector, Shape
+from scheduler.models.shapes import ANY, DISK, POOL_TRAIT, Selector, Shape
+from scheduler.models.views import HostView
 from scheduler.placement.fleet import Fleet
 from scheduler.placement.ranking import Ints
 from scheduler.placement.rooms import Vector
@@ -33,14 +36,43 @@ def capacity(view: View, shape: Shape | None, require: Selector = ()) -> Capacit
     resources = {
         resource: ResourceUse(
             offered=sum(host.offered.get(resource, 0) for host in alive),
-            used=sum(host.used.get(resource, 0) for host in alive),
+            used=sum(host.used.get(resource, 0) + host.foreign.get(resource, 0) for host in alive),
             free=int(free[index].sum()),
             stranded=int(stranded[index].sum()),
         )
         for index, resource in enumerate(fleet.resources)
     }
+    if view.pools and DISK in resources:
+        resources[DISK] = _disk_with_pools_once(view, alive, free, stranded, np.flatnonzero(fleet.open & matching))
+        if shape and (need := fleet.vector(shape.need)) and (mib := dict(shape.need).get(DISK)):
+            fits = _fits_within_pools(view, _how_many(free, need), np.flatnonzero(fleet.open & matching), mib)
     size = dict(shape.need) if shape else None
     return Capacity(int(matching.sum()), free.shape[1], resources, size, fits if shape else None)
+
+
+def _pool_of(host: HostView) -> str:
+    return str(host.labels.get(POOL_TRAIT, ANY))
+
+
+def _disk_with_pools_once(view: View, alive: list[HostView], free: Ints, stranded: Ints, rows: Ints) -> ResourceUse:
+    disk = view.fleet.resources.index(DISK)
+    own = [host for host in alive if _pool_of(host) == ANY]
+    pools = [view.pools[name] for name in set(map(_pool_of, alive)) - {ANY}]
+    unshared = [_pool_of(view.fleet.hosts[row]) == ANY for row in rows]
+    return ResourceUse(
+        offered=sum(host.offered.get(DISK, 0) for host in own) + sum(pool.offered_mib for pool in pools),
+        used=sum(host.used.get(DISK, 0) for host in own) + sum(pool.used_mib for pool in pools),
+        free=int(free[disk, unshared].sum()) + sum(max(0, pool.offered_mib - pool.used_mib) for pool in pools),
+        stranded=int(stranded[disk, unshared].sum()),
+    )
+
+
+def _fits_within_pools(view: View, counts: Ints, rows: Ints, disk_mib: int) -> int:
+    by_pool: Counter[str] = Counter()
+    for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
+        by_pool[_pool_of(view.fleet.hosts[row])] += count
+    limits = {name: max(0, pool.offered_mib - pool.used_mib) // disk_mib for name, pool in view.pools.items()}
+    return sum(min(count, limits.get(name, count)) for name, count in by_pool.items())
 
 
 def _how_many(free: Ints, need: Vector) -> Ints:

@@ -6,11 +6,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from scheduler.models.shapes import Selector, SetRule, Shape
+from scheduler.models.shapes import BY_HOST, Selector, SetRule, Shape
 from scheduler.models.views import Mix
 from scheduler.placement.fleet import Fleet
 from scheduler.placement.policies import Candidates, PolicyFactory
-from scheduler.placement.ranking import LATE, MISSED_PREFERENCE, RULED_OUT, UNLABELLED, Ints, best_row, score_bits
+from scheduler.placement.ranking import DOUBTFUL, MISSED_PREFERENCE, RULED_OUT, UNLABELLED, Ints, best_row, score_bits
 from scheduler.placement.rooms import Vector
 from scheduler.placement.sets import Members
 
@@ -42,7 +42,7 @@ class Chooser:
         need = self.fleet.vector(shape.need)
         if need is None or not self.fleet.hosts:
             return None
-        if shape.require or shape.prefer or sets:
+        if shape.require or shape.prefer or sets or shape.avoid:
             return best_row(self.standings(need, shape, sets))
         return best_row(self._room_scores(need) + self.fleet.rooms.first_row)
 
@@ -52,6 +52,8 @@ class Chooser:
         standings += self._label_standings(
             shape.require, shape.prefer, tuple([(rule.by, rule.soft) for rule, _ in sets])
         )
+        for host in shape.avoid:
+            standings[self.fleet.rows_in(BY_HOST, host)] |= DOUBTFUL
         # `apart` goes last, because when it is soft it looks at which hosts are left.
         for rule, members in reversed(sets):
             members.weigh(rule, standings)
@@ -89,7 +91,7 @@ class Chooser:
                     rooms.free.take(fitting, 1), rooms.capacity.take(fitting, 1), rooms.largest[fitting]
                 )
                 scores.by_room[fitting] = (
-                    score_bits(self._policy.score(column, candidates)) + rooms.late[fitting] * LATE
+                    score_bits(self._policy.score(column, candidates)) + rooms.doubtful[fitting] * DOUBTFUL
                 )
             scores.scored = rooms.count
         return scores.by_room

@@ -76,7 +76,9 @@ def _lacking(fleet: Fleet, amounts: Ints, hosts: Mask, need: Amounts) -> Amounts
 def diagnose(fleet: Fleet, tenant: str, shape: Shape, sets: Sequence[tuple[SetRule, Members]]) -> Blocker:
     """For a VM that is within its quota and for which the chooser found no host."""
     if not fleet.open.any():
-        return Blocker("no_hosts", "no host is alive and uncordoned; add one with `berth apply` or `berth host import`")
+        return Blocker(
+            "no_hosts", "no host is alive, ready and uncordoned; add one with `berth apply` or `berth host import`"
+        )
     labels = [describe_selector(shape.require)] if shape.require else []
     labels += [f"the label {key}" for key in dict.fromkeys(shape.needed_keys()) if key != BY_HOST]
     hosts, require = eligible(fleet, shape), shape.require

@@ -58,6 +58,7 @@ def _availability(view: View) -> Iterator[tuple[str, Mask]]:
     hosts = view.fleet.hosts
     yield "dead", np.array([not host.dead for host in hosts], bool)
     yield "cordoned", np.array([not host.cordoned for host in hosts], bool)
+    yield "not ready", np.array([not host.unready for host in hosts], bool)
     yield "silent", np.array([not (host.late and view.guard) for host in hosts], bool)
 
 

@@ -37,7 +37,7 @@ class Fleet:
         )
         self.largest = self._largest()
         self._kinds = [
-            HostKind(capacity, largest, host.late)
+            HostKind(capacity, largest, host.late or host.avoided)
             for host, capacity, largest in zip(self.hosts, capacities, self.largest.tolist(), strict=True)
         ]
         self._guard = guard
@@ -82,10 +82,11 @@ class Fleet:
 
     def _free_of(self, host: HostView) -> Vector:
         """A host that is overfull in one resource has none of it free."""
-        return tuple([max(0, host.offered.get(r, 0) - host.used.get(r, 0)) for r in self.resources])
+        offered, used, foreign = host.offered, host.used, host.foreign
+        return tuple([max(0, offered.get(r, 0) - used.get(r, 0) - foreign.get(r, 0)) for r in self.resources])
 
     def _is_open(self, host: HostView) -> bool:
-        return not (host.dead or host.cordoned or (host.late and self._guard))
+        return not (host.dead or host.cordoned or host.unready or (host.late and self._guard))
 
     def _rehouse(self, row: int) -> None:
         free = self._free[row]
@@ -104,12 +105,13 @@ class Fleet:
             return False
         self.hosts[row] = host
         free, is_open = self._free_of(host), self._is_open(host)
-        if (free, is_open, host.late) != (self._free[row], self._open[row], old.late):
+        doubtful = host.late or host.avoided
+        if (free, is_open, doubtful) != (self._free[row], self._open[row], self._kinds[row].doubtful):
             if is_open and (not self._open[row] or any(map(gt, free, self._free[row]))):
                 self.gained.add(row)
             self.free[:, row] = self._free[row] = free
             self.open[row] = self._open[row] = is_open
-            self._kinds[row] = self._kinds[row]._replace(late=host.late)
+            self._kinds[row] = self._kinds[row]._replace(doubtful=doubtful)
             self._rehouse(row)
         return True
 

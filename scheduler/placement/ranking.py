@@ -1,6 +1,6 @@
 """A host's standing for a VM is one int64, lowest best, so that a choice is one addition and one argmin.
 
-From the top bit down: ruled out, late, lacks a soft rule's label, breaks soft set rules, preferences missed,
+From the top bit down: ruled out, doubtful, lacks a soft rule's label, breaks soft set rules, preferences missed,
 the policy's score, the row.
 """
 
@@ -18,7 +18,7 @@ MISSED_PREFERENCE = 2**49
 CROWDED = 2**54
 MOST_CROWDING = 15
 UNLABELLED = 2**59
-LATE = 2**60
+DOUBTFUL = 2**60
 # Up to three of these can be added to all of the above without overflow.
 RULED_OUT = 2**61
 

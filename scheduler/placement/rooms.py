@@ -22,7 +22,8 @@ class HostKind(NamedTuple):
     capacity: Vector
     # One of the fleet's few largest hosts.
     largest: bool
-    late: bool
+    # Late with its heartbeats, or failing its starts.
+    doubtful: bool
 
 
 class Rooms:
@@ -37,7 +38,7 @@ class Rooms:
         self.free: Ints = np.zeros((self._resources, slots), np.int64)
         self.capacity: Ints = np.zeros((self._resources, slots), np.int64)
         self.largest: Mask = np.zeros(slots, bool)
-        self.late: Mask = np.zeros(slots, bool)
+        self.doubtful: Mask = np.zeros(slots, bool)
         # The lowest row in each room; RULED_OUT for a room that is empty.
         self.first_row: Ints = np.full(slots, RULED_OUT, np.int64)
         self.count = 1
@@ -68,20 +69,20 @@ class Rooms:
         self.count += 1
         self._members.append([])
         self.free[:, room], self.capacity[:, room] = free, kind.capacity
-        self.largest[room], self.late[room] = kind.largest, kind.late
+        self.largest[room], self.doubtful[room] = kind.largest, kind.doubtful
         return room
 
     def _compact(self) -> None:
         """Drops the empty rooms."""
         kept = [(key, room, self._members[room]) for key, room in self._numbers.items() if self._members[room]]
         old_rooms = [CLOSED, *(room for _, room, _ in kept)]
-        old_arrays = self.free, self.capacity, self.largest, self.late, self.first_row
+        old_arrays = self.free, self.capacity, self.largest, self.doubtful, self.first_row
         renumbered = np.zeros(self.count, np.intp)
         renumbered[old_rooms] = np.arange(len(old_rooms))
 
         self._allocate(max(_LEAST_SLOTS, 2 * len(old_rooms)))
         self.count = len(old_rooms)
-        new_arrays = self.free, self.capacity, self.largest, self.late, self.first_row
+        new_arrays = self.free, self.capacity, self.largest, self.doubtful, self.first_row
         for new, old in zip(new_arrays, old_arrays, strict=True):
             new[..., : self.count] = old[..., old_rooms]
         self._numbers = {key: room for room, (key, _, _) in enumerate(kept, start=1)}

@@ -2,7 +2,7 @@
 
 from scheduler.models.records import Hold, Tenant
 from scheduler.models.shapes import Amounts
-from scheduler.models.views import Changes, HostView
+from scheduler.models.views import Changes, HostView, Pool
 from scheduler.placement.backlog import Backlog
 from scheduler.placement.chooser import Chooser
 from scheduler.placement.fleet import Fleet
@@ -25,6 +25,7 @@ class View:
         self.guard = False
         self.hosts: dict[str, HostView] = {}
         self.tenants: dict[str, Tenant] = {}
+        self.pools: dict[str, Pool] = {}
         self.holds: dict[str, Hold] = {}
         self.backlog = Backlog()
         self.mix = RequestMix()
@@ -66,17 +67,24 @@ class View:
         self.backlog.update(changes.lots)
         self.backlog.forget_unstored()
         self._apply_tenants(changes)
+        if any(self._gains_space(name, pool) for name, pool in changes.pools.items()):
+            self.backlog.wake_where(lambda blocker: blocker.code in ("pool_full", "gang"))
+        self.pools |= changes.pools
         if changes.eased_sets:
             self.backlog.wake_where(lambda blocker: not changes.eased_sets.isdisjoint(blocker.set_ids))
         if changes.holds is not None and changes.holds != list(self.holds.values()):
             self.holds = {hold.lot: hold for hold in changes.holds}
-            self.backlog.wake_where(lambda blocker: blocker.code in ("held", "gang"))
+            self.backlog.wake_where(lambda blocker: blocker.code in ("held", "pool_full", "gang"))
             if self._chooser:
                 self._hold_room(self._chooser.fleet)
         if changes.mix is not None and changes.mix != self.mix.published:
             self.mix.adopt(changes.mix)
             if self._chooser:
                 self._chooser.learn(changes.mix)
+
+    def _gains_space(self, name: str, pool: Pool) -> bool:
+        old = self.pools.get(name, Pool(0, 0))
+        return pool.offered_mib - pool.used_mib > old.offered_mib - old.used_mib
 
     def _apply_hosts(self, changes: Changes) -> None:
         for name, host in changes.hosts.items():

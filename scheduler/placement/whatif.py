@@ -16,6 +16,7 @@ from scheduler.placement.sets import Sets
 from scheduler.placement.tenants import charge
 from scheduler.placement.view import View
 
+_AT_REST = (VmState.STOPPED, VmState.FAILED)
 _GUARDED = "mass_failure: most watched hosts would be silent, so nothing is recovered until they are fenced"
 
 
@@ -44,11 +45,12 @@ def lose(
     guarded: bool,
 ) -> Loss:
     """`vms` are those on the hosts, each with its recovery request, and `counts` covers their sets."""
+    vms = [(vm, request) for vm, request in vms if vm.state is not VmState.DELETING]
     loss = Loss(label, list(hosts), [], [], [], guarded)
     if guarded:
         for vm, _ in vms:
-            (loss.stopped if vm.state is VmState.STOPPED else loss.stranded).append(
-                vm if vm.state is VmState.STOPPED else replace(vm, reason=_GUARDED)
+            (loss.stopped if vm.state in _AT_REST else loss.stranded).append(
+                vm if vm.state in _AT_REST else replace(vm, reason=_GUARDED)
             )
         return loss
 
@@ -58,7 +60,7 @@ def lose(
     released, recovering = [], {}
     for vm, request in vms:
         assert vm.host
-        fate = fate_on_dead_host(vm.storage, stopped=vm.state is VmState.STOPPED, fenced=fenced)
+        fate = fate_on_dead_host(vm.storage_at_stake, stopped=vm.state in _AT_REST, fenced=fenced)
         if fate is Fate.LOSE:
             loss.stranded.append(replace(vm, state=VmState.LOST, reason=reason_text(vm.storage, vm.host)))
         elif fate is Fate.STAY:
@@ -71,7 +73,7 @@ def lose(
             if fate is Fate.DETACH:
                 loss.stopped.append(replace(vm, host=None, token=None, reason=reason_text("detached", vm.host)))
             else:
-                recovering[vm.id] = vm, request
+                recovering[vm.id] = vm, replace(request, shape=vm.shape())
 
     for name in hosts:
         fleet.update(replace(view.hosts[name], dead=True))

@@ -1,16 +1,20 @@
 """Every Redis key and command. Each change is one Lua script in lua/, with one typed wrapper here."""
 
 from scheduler.store.connection import Connection
+from scheduler.store.guests import GuestStore
 from scheduler.store.hosts import HostStore
+from scheduler.store.moves import MoveStore
 from scheduler.store.passes import PassStore
 from scheduler.store.upkeep import UpkeepStore
 from scheduler.store.vms import VmStore
 
 
 class Store:
-    def __init__(self, url: str) -> None:
-        self.connection = Connection(url)
+    def __init__(self, url: str, *, longest_block_s: float = 0) -> None:
+        self.connection = Connection(url, longest_block_s=longest_block_s)
         self.hosts = HostStore(self.connection)
         self.vms = VmStore(self.connection)
+        self.guests = GuestStore(self.connection)
+        self.moves = MoveStore(self.connection)
         self.passes = PassStore(self.connection)
         self.upkeep = UpkeepStore(self.connection)

@@ -7,20 +7,56 @@ from typing import Any
 import orjson
 
 from scheduler.models import limits
+from scheduler.models.guests import mac_address
 from scheduler.models.reasons import QUEUED, reason_text
-from scheduler.models.records import Hold, Host, LogEntry, Tenant, Vm
-from scheduler.models.shapes import CPU, DISK, MEMORY, Amounts, Rank, Request, Selector, SetRule, Shape
-from scheduler.models.specs import HostSpec, VmSpec
+from scheduler.models.records import ForeignGuest, GuestInfo, Hold, Host, LogEntry, Tenant, Vm
+from scheduler.models.shapes import (
+    CPU,
+    DISK,
+    DRIVER_TRAIT,
+    MEMORY,
+    STORAGE_TRAIT,
+    TRAIT,
+    Amounts,
+    Rank,
+    Request,
+    Selector,
+    SetRule,
+    Shape,
+)
+from scheduler.models.specs import DriverSpec, HostSpec, VmSpec
 from scheduler.models.states import HostState, Storage, VmState
 from scheduler.models.views import HostView, Lot, Mix
 
 # What the request said. A field at its default is left out, and so is the same as one that was never given.
-SPEC_FIELDS = ["need", "rules", "priority", "metadata", "deadline_ms", "storage", "image", "network", "user_data"]
-# What scripts load and hand back. User data is large and secret, so it is only ever read on purpose.
+SPEC_FIELDS = [
+    *["need", "rules", "priority", "metadata", "deadline_ms", "storage", "image", "network"],
+    *["user_data", "ssh_keys"],
+]
+# What callers are handed. User data and keys are large, and only ever read for a driver.
 VM_FIELDS = [
-    *SPEC_FIELDS[:-1],
-    *["state", "since", "created", "arrival", "host", "token", "reason"],
-    *["lot", "recovering", "expires", "waiter", "logged"],
+    *SPEC_FIELDS[:-2],
+    *["state", "since", "created", "arrival", "host", "token", "reason", "lot", "recovering"],
+    *["uid", "disk", "disk_made", "booted", "stop_by", "adopted", "next_need", "addresses", "vnc_port", "error"],
+    *["dest", "progress"],
+]
+# What lib/guest.lua loads beyond the fields that every script needs.
+GUEST_FIELDS = [
+    *["storage", "token", "uid", "asked_rules", "next_need", "adopted", "adopting"],
+    *["disk", "disk_id", "disk_made", "image_used", "pool", "pool_mib"],
+    *[
+        "booted",
+        "stop_by",
+        "start_again",
+        "reboot",
+        "addresses",
+        "vnc_port",
+        "attempts",
+        "crashes",
+        "retry_at",
+        "error",
+    ],
+    *["dest", "dest_token", "ticket", "sending", "source_gone", "cancel", "progress"],
 ]
 
 Fields = Mapping[str, Any]
@@ -53,7 +89,7 @@ def decode_amounts(text: str) -> Amounts:
 
 
 @lru_cache(maxsize=8192)
-def _decode_rules(text: str) -> tuple[Selector, Selector, tuple[SetRule, ...]]:
+def _decode_rules(text: str) -> tuple[Selector, Selector, tuple[SetRule, ...], tuple[str, ...]]:
     return Shape.of({}, orjson.loads(text))[1:]
 
 
@@ -64,8 +100,8 @@ def decode_shape(need: str, rules: str | bool | None) -> Shape:
 
 def encode_vm(spec: VmSpec) -> dict[str, str]:
     fields = {"need": encode_amounts(spec.amounts().items())}
-    if spec.require or spec.prefer or spec.apart or spec.together:
-        fields["rules"] = dumps(spec.rules())
+    if spec.require or spec.prefer or spec.apart or spec.together or spec.storage or spec.network:
+        fields |= {"rules": dumps(rules)} if (rules := spec.rules()) else {}
     if spec.priority:
         fields["priority"] = str(spec.priority)
     if spec.metadata:
@@ -80,6 +116,8 @@ def encode_vm(spec: VmSpec) -> dict[str, str]:
         fields["network"] = spec.network
     if spec.user_data:
         fields["user_data"] = spec.user_data
+    if spec.ssh_keys:
+        fields["ssh_keys"] = "\n".join(spec.ssh_keys)
     return fields
 
 
@@ -100,8 +138,11 @@ def decode_vm(vm_id: str, fields: Fields) -> Vm:
     if state is VmState.PENDING:
         reason = get("lot_reason") or QUEUED
     else:
-        reason = reason_text(code, host) if (code := get("reason")) else None
-    resources = dict(decode_amounts(fields["need"]))
+        reason = reason_text(code, host, get("error") or "") if (code := get("reason")) else None
+    resources = dict(decode_amounts(get("next_need") or fields["need"]))
+    storage = get("storage")
+    if storage != "ephemeral":
+        storage = get("disk") or storage
     return Vm(
         name=name,
         tenant=tenant,
@@ -115,7 +156,7 @@ def decode_vm(vm_id: str, fields: Fields) -> Vm:
         resources=resources,
         priority=int(get("priority") or 0),
         rules_json=get("rules") or "{}",
-        storage=Storage(storage) if (storage := get("storage")) else Storage.EPHEMERAL,
+        storage=Storage(storage) if storage else Storage.EPHEMERAL,
         image=get("image") or None,
         network=get("network") or None,
         deadline_s=int(deadline_ms) / 1000 if (deadline_ms := get("deadline_ms")) else None,
@@ -123,6 +164,23 @@ def decode_vm(vm_id: str, fields: Fields) -> Vm:
         token=get("token") or None,
         created_ms=int(fields["created"]),
         since_ms=int(fields["since"]),
+        guest=_decode_guest(fields) if get("disk") else None,
+    )
+
+
+def _decode_guest(fields: Fields) -> GuestInfo:
+    get = fields.get
+    return GuestInfo(
+        mac=None if get("adopted") else mac_address(fields["uid"]),
+        addresses=(get("addresses") or "").split(),
+        vnc_port=int(port) if (port := get("vnc_port")) else None,
+        has_disk=bool(get("disk_made")),
+        booted=bool(get("booted")),
+        stopping=bool(get("stop_by")),
+        adopted=bool(get("adopted")),
+        reserved=dict(decode_amounts(fields["need"])) if get("next_need") else None,
+        migrating_to=get("dest") or None,
+        migrated_percent=int(percent) if (percent := get("progress")) else None,
     )
 
 
@@ -153,7 +211,7 @@ def vm_rank(fields: Fields, *, recovering: bool) -> Rank:
 
 def decode_request(tenant: str, lot: str | None, row: Sequence[Any]) -> Request:
     member, score, need, rules = row
-    return Request(member_vm(member), tenant, decode_shape(need, rules), decode_rank(member, score), lot)
+    return Request(member_vm(member), tenant, decode_shape(need, rules), decode_rank(member, score), lot, (need, rules))
 
 
 def prefixed(fields: Fields, prefix: str) -> dict[str, int]:
@@ -167,7 +225,16 @@ def encode_host(spec: HostSpec) -> dict[str, Any]:
         "overcommit": dumps(spec.overcommit),
         "labels": dumps(spec.labels),
         "offered": spec.offer(),
-    }
+    } | (_encode_driver(spec.driver) if spec.driver else {})
+
+
+def _encode_driver(driver: DriverSpec) -> dict[str, str]:
+    traits = {DRIVER_TRAIT: driver.type, STORAGE_TRAIT: "local"}
+    return {"driver": driver.type, "driver_settings": dumps(driver.model_dump()), "traits": dumps(traits)}
+
+
+def decode_foreign_guests(fields: Fields) -> list[ForeignGuest]:
+    return [ForeignGuest(**guest) for guest in orjson.loads(fields.get("guests", "[]"))]
 
 
 def decode_host_view(name: str, fields: Fields) -> HostView:
@@ -176,10 +243,13 @@ def decode_host_view(name: str, fields: Fields) -> HostView:
         serial=int(fields["serial"]),
         offered=prefixed(fields, "offered:"),
         used=prefixed(fields, "used:"),
-        labels=orjson.loads(fields["labels"]),
+        labels=orjson.loads(fields.get("traits", "{}")) | orjson.loads(fields["labels"]),
         dead="dead" in fields,
         cordoned="cordoned" in fields,
         late="late" in fields,
+        unready="unready" in fields,
+        avoided="avoided" in fields,
+        foreign=prefixed(fields, "foreign:") if "guests" in fields else {},
     )
 
 
@@ -188,6 +258,7 @@ def decode_host(name: str, fields: Fields, vms: int, heartbeat_ms: str | None, *
     resources = dict(decode_amounts(fields["size"]))
     heartbeat_ms = heartbeat_ms or fields.get("last_heartbeat")
     offered = {resource: view.offered.get(resource, 0) for resource in [*resources, *view.used]}
+    used = {resource: view.used.get(resource, 0) + view.foreign.get(resource, 0) for resource in offered}
     return Host(
         name=name,
         state=HostState.of(dead=view.dead, late=view.late, guard=guard),
@@ -199,12 +270,18 @@ def decode_host(name: str, fields: Fields, vms: int, heartbeat_ms: str | None, *
         disk_mib=resources.pop(DISK, None),
         resources=resources,
         overcommit=orjson.loads(fields["overcommit"]),
-        labels=view.labels,
+        labels={key: values for key, values in view.labels.items() if key[0] != TRAIT},
         offered=offered,
-        used={resource: view.used.get(resource, 0) for resource in offered},
-        overfull=any(amount > offered[resource] for resource, amount in view.used.items()),
+        used=used,
+        overfull=any(amount > offered[resource] for resource, amount in used.items()),
         vms=vms,
         last_heartbeat_ms=int(heartbeat_ms) if heartbeat_ms else None,
+        driver=fields.get("driver"),
+        ready=not view.unready,
+        avoided=view.avoided,
+        draining="draining" in fields,
+        shared_pool=fields.get("pool"),
+        foreign_guests=decode_foreign_guests(fields),
     )
 
 

@@ -41,12 +41,13 @@ def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
 class Connection:
     """Safe to share between threads, and after a fork."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, longest_block_s: float = 0) -> None:
+        """Commands may block for a second or so, unless `longest_block_s` allows more."""
         try:
             self._pool = redis.ConnectionPool.from_url(
                 url,
                 protocol=2,
-                socket_timeout=SOCKET_TIMEOUT_S,
+                socket_timeout=SOCKET_TIMEOUT_S + longest_block_s,
                 socket_connect_timeout=PATIENCE_S,
                 retry=Retry(NoBackoff(), 0),
                 max_connections=10_000,
@@ -126,7 +127,8 @@ class Connection:
         try:
             for group in groups:
                 words = [_words(command) if isinstance(command, Call) else command for command in group]
-                connection.send_packed_command(connection.pack_commands(words), check_health=False)
+                if words:
+                    connection.send_packed_command(connection.pack_commands(words), check_health=False)
                 commands += group
             replies, unloaded = [], []
             for index, command in enumerate(commands):

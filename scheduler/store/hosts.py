@@ -7,7 +7,7 @@ from typing import Any
 from scheduler.models import limits
 from scheduler.models.errors import ConflictError, InvalidRequestError, host_not_found
 from scheduler.models.records import Host, Tenant
-from scheduler.models.specs import HostSpec, TenantSpec
+from scheduler.models.specs import HostSpec, ImageSpec, TenantSpec
 from scheduler.store import codec, keys
 from scheduler.store.connection import Call, Connection, chunks
 
@@ -26,7 +26,8 @@ class HostStore:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def check_limits(self, specs: Sequence[HostSpec]) -> None:
+    def check(self, specs: Sequence[HostSpec]) -> None:
+        """Raises if `put` should not be called."""
         stored_resources, stored_hosts = self._connection.exchange(("HKEYS", keys.RESOURCES), ("ZCARD", keys.HOSTS))
         resources = {name.decode() for name in stored_resources}.union(*(spec.amounts() for spec in specs))
         if len(resources) > limits.FLEET_RESOURCES:
@@ -35,6 +36,11 @@ class HostStore:
             new_hosts = self.get_many([spec.name for spec in specs]).count(None)
             if stored_hosts + new_hosts > limits.HOSTS:
                 raise InvalidRequestError(f"hosts: the fleet would have more than {limits.HOSTS:,}")
+
+        driven = [spec for spec in specs if spec.driver]
+        for spec, host in zip(driven, self.get_many([spec.name for spec in driven]), strict=True):
+            if host and host.vms and spec.driver and spec.driver.type != host.driver:
+                raise ConflictError(f"host {host.name!r} holds VMs, so its driver cannot change; drain it first")
 
     def put(self, specs: Sequence[HostSpec]) -> Iterator[list[str]]:
         """Yields, for each batch, whether each host was "added", "changed" or "unchanged"."""
@@ -56,9 +62,10 @@ class HostStore:
         hosts: dict[str, Host] = {}
         for batch in chunks(names, BATCH):
             reply = self._connection.run("read_hosts", batch)
-            for name, (flat, vms, heartbeat) in zip(batch, reply["hosts"], strict=True):
+            for name, (flat, vms, heartbeat, kept_disks) in zip(batch, reply["hosts"], strict=True):
                 if flat:
                     hosts[name] = codec.decode_host(name, codec.pairs(flat), vms, heartbeat, guard=bool(reply["guard"]))
+                    hosts[name].kept_disks = kept_disks
             for hold in codec.decode_holds(reply["holds"]):
                 if hold.host in hosts:
                     hosts[hold.host].hold = hold
@@ -81,8 +88,24 @@ class HostStore:
     def cordon(self, name: str, *, cordoned: bool) -> None:
         self._change("cordon", {"name": name, "cordoned": cordoned})
 
-    def fence(self, names: Sequence[str]) -> None:
-        self._change("fence", names)
+    def fence(self, names: Sequence[str], died: str | None = None) -> None:
+        """`died` comes from `claim_fences`."""
+        self._change("fence", {"names": names, "died": died or False})
+
+    def claim_fences(self, duration_s: float, most: int) -> list[tuple[str, str]]:
+        """Dead hosts that hold shared disks, each with when it died. Nobody else gets them for that long."""
+        claimed = self._connection.run("claim_fences", {"ms": int(duration_s * 1000), "batch": most})
+        return [(name, died) for name, died in claimed]
+
+    def retry_fence(self, name: str, after_s: float) -> None:
+        self._connection.command("PEXPIRE", keys.FENCING + name, int(after_s * 1000))
+
+    def put_images(self, specs: Sequence[ImageSpec]) -> None:
+        self._connection.exchange(*[("HSET", keys.IMAGES, spec.name, codec.dumps(spec.model_dump())) for spec in specs])
+
+    def images(self) -> dict[str, ImageSpec]:
+        stored = codec.text_pairs(self._connection.command("HGETALL", keys.IMAGES))
+        return {name: ImageSpec.model_validate_json(text) for name, text in sorted(stored.items())}
 
     def remove(self, name: str, request_id: str) -> None:
         reply = self._change("remove_host", {"name": name, "request": request_id})

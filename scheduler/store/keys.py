@@ -21,6 +21,24 @@ HEARTBEATS = PREFIX + "heartbeats"  # sorted set of watched hosts by last heartb
 LATE = PREFIX + "late"  # the same, for those that have been silent for half the timeout
 UNSETTLED = PREFIX + "unsettled"  # hash: hosts that died or came back, with how far their VMs are dealt with
 
+BELL = PREFIX + "bell:"  # list on which a host's agent blocks: "" when its orders change, or the JSON of a question
+SITES_DUE = PREFIX + "sites_due"  # sorted set of the hosts that workers reconcile, by when
+LEFTOVERS = PREFIX + "leftovers:"  # hash for each host: retired token -> JSON of what to remove
+RETIRED = PREFIX + "retired:"  # sorted set for each host: tokens whose guests it has removed, by when
+SHELVED = PREFIX + "shelved:"  # hash for each host: id of a disk that `rebuild` left there -> VM id
+FAILED_STARTS = PREFIX + "failed_starts:"  # set for each host: VMs that failed to start there since one succeeded
+AVOIDED = PREFIX + "avoided"  # sorted set of hosts that fail their starts, by when they get another chance
+TO_FENCE = PREFIX + "to_fence"  # set of dead hosts with VMs on shared disks
+FENCING = PREFIX + "fencing:"  # present while a host's fence command need not be run again
+DRAINING = PREFIX + "draining"  # set of hosts
+DRAIN_FAILURES = PREFIX + "drain_failures:"  # hash for each host: VM id -> JSON of [failed migrations, last error]
+
+IMAGES = PREFIX + "images"  # hash: name -> JSON
+POOL = PREFIX + "pool:"  # hash for each shared storage pool, with offered:disk_mib and used:disk_mib
+POOL_DISKS = PREFIX + "pool_disks:"  # hash for each: VM id -> MiB
+POOL_HOSTS = PREFIX + "pool_hosts:"  # set for each
+POOL_LEFTOVERS = PREFIX + "pool_leftovers:"  # hash for each: id of a disk to destroy -> VM id
+
 TENANT = PREFIX + "tenant:"  # hash, with quota:RESOURCE and used:RESOURCE
 SET = PREFIX + "set:"  # hash for each apart or together set: placed members by label value
 MEMBERS = PREFIX + "members:"  # set of the VM ids of each such set, placed or not

@@ -7,7 +7,7 @@ from typing import Any
 
 from scheduler.models.records import Hold
 from scheduler.models.shapes import Rank, Request
-from scheduler.models.views import Changes, Line, Lot, Plan, SetCounts, Work
+from scheduler.models.views import Changes, Line, Lot, Plan, Pool, SetCounts, Work
 from scheduler.store import codec, keys
 from scheduler.store.connection import Call, Command, Connection, chunks
 
@@ -100,8 +100,7 @@ def _commit_call(plan: Plan, policy: str) -> Call:
 
 
 def _encode_parking(request: Request) -> tuple[str, str, str, str | bool, bool]:
-    need, rules = codec.encode_amounts(request.shape.need), request.shape.rules()
-    return request.id, request.lot_id(), need, bool(rules) and codec.dumps(rules), request.rank.recovering
+    return request.id, request.lot_id(), *request.stored, request.rank.recovering
 
 
 def _add_entries(changes: Changes, feed: Mapping[str, Any]) -> None:
@@ -116,6 +115,9 @@ def _add_entries(changes: Changes, feed: Mapping[str, Any]) -> None:
                 changes.tenants[name] = codec.decode_tenant(name, codec.pairs(record)) if record else None
             case "l":
                 changes.lots[name] = codec.decode_lot(name, record) if record else None
+            case "p":
+                fields = codec.pairs(record)
+                changes.pools[name] = Pool(int(fields["offered:disk_mib"]), int(fields.get("used:disk_mib", 0)))
             case "s":
                 changes.eased_sets.add(name)
             case "holds":

@@ -79,6 +79,9 @@ class UpkeepStore:
         while self._connection.run("forget", args):
             pass
 
+    def forgive_hosts(self) -> None:
+        self._connection.run("forgive")
+
     def claim_tick(self, task: str, queue: str, interval_s: float) -> bool:
         # A little under the interval, so that the beat that claimed it gets the next one too.
         args = {"task": task, "queue": queue, "ms": max(1, int(interval_s * 800)), "backlog": 10}
@@ -86,6 +89,9 @@ class UpkeepStore:
 
     def queue_length(self, queue: str) -> int:
         return int(self._connection.command("LLEN", queue))
+
+    def ask_to_tend(self) -> None:
+        self._connection.run("probe", {"queues": [queues.IO], "task": queues.TEND_TASK})
 
     def pulse(self, process: str) -> None:
         self._connection.run("pulse", process)

@@ -22,7 +22,7 @@ BATCH = 400
 Stored = tuple[str, dict[str, Any]]
 
 _FIELD_NAMES = {"need": "size", "deadline_ms": "deadline"}
-_ANSWER_FIELDS = ("state", "host", "token", "since", "reason", "lot_reason")
+_ANSWER_FIELDS = ("state", "host", "token", "since", "reason", "lot_reason", "disk", "uid")
 
 
 def conflict(vm_id: str, field: str) -> ConflictError:
@@ -38,8 +38,12 @@ def set_label_conflict(vm_id: str, kind: str, label: str) -> ConflictError:
     return ConflictError(f"VM {name!r}: {kind}.by must be {label!r}, as for the other VMs of that set")
 
 
-def no_room_to_grow(name: str, host: str, resource: str) -> NoCapacityError:
-    return NoCapacityError(f"VM {name!r} cannot grow: its host {host} has too little {resource.removesuffix('_mib')}")
+def disk_cannot_shrink(name: str) -> ConflictError:
+    return ConflictError(f"VM {name!r} has a disk, which cannot be made smaller")
+
+
+def no_room_to_grow(name: str, place: str, resource: str) -> NoCapacityError:
+    return NoCapacityError(f"VM {name!r} cannot grow: its {place} has too little {resource.removesuffix('_mib')}")
 
 
 def no_quota_to_grow(name: str, resource: str) -> OverQuotaError:
@@ -58,6 +62,8 @@ def _raise_refusal(vms: Sequence[Stored], reply: Mapping[str, Any]) -> None:
     match reply.get("refused"), reply.get("detail"):
         case "conflict", [index, field]:
             raise conflict(vms[index][0], field)
+        case "deleting", int(index):
+            raise ConflictError(f"the VM {vms[index][0]!r} is still being deleted; try again when it is gone")
         case "set_label", [index, kind, label]:
             raise set_label_conflict(vms[index][0], kind, label)
 
@@ -70,15 +76,17 @@ def _submitted(vms: Sequence[Stored], reply: Mapping[str, Any]) -> list[dict[str
     return results
 
 
-def _changed(script: str, vm_id: str, reply: Mapping[str, Any]) -> Vm | None:
+def changed_vm(script: str, vm_id: str, reply: Mapping[str, Any]) -> Vm | None:
     name = vm_id.partition("/")[2]
     match reply.get("refused"), reply.get("detail"):
         case "not_found", _:
             raise vm_not_found(vm_id)
         case "state", state:
             raise ConflictError(f"cannot {script} VM {name!r}: it is {state}; see `berth vm show`")
-        case "no_capacity", [host, resource]:
-            raise no_room_to_grow(name, host, resource)
+        case "no_capacity", [place, resource]:
+            raise no_room_to_grow(name, place, resource)
+        case "disk_shrinks", _:
+            raise disk_cannot_shrink(name)
         case "over_quota", resource:
             raise no_quota_to_grow(name, str(resource))
     return codec.decode_vm(vm_id, codec.vm_fields(reply["vm"])) if reply["vm"] else None
@@ -137,11 +145,8 @@ class VmStore:
     def differences(self, specs: Sequence[VmSpec]) -> Iterator[list[str] | None]:
         """For each request, the stored fields that differ from it; None if there is no such VM."""
         for batch in chunks(specs, BATCH):
-            rows = self._connection.exchange(*[("HMGET", keys.VM + spec.id, *codec.SPEC_FIELDS) for spec in batch])
-            for spec, row in zip(batch, rows, strict=True):
-                wanted = codec.encode_vm(spec)
-                stored = zip(codec.SPEC_FIELDS, row, strict=True)
-                yield [f for f, value in stored if (value and value.decode()) != wanted.get(f)] if row[0] else None
+            rows = self._connection.run("compare", [(spec.id, codec.encode_vm(spec)) for spec in batch])
+            yield from (None if fields is False else list(fields) for fields in rows)
 
     def all(self, states: Iterable[VmState], tenant: str | None) -> Iterator[Vm]:
         """In order of id. A VM that exists throughout is seen exactly once."""
@@ -157,23 +162,32 @@ class VmStore:
             start = "(" + ids[-1]
 
     def on_hosts(self, hosts: Sequence[str]) -> list[tuple[Vm, Request]]:
-        """The VMs reserved on the hosts, each with the request that its recovery would make."""
+        """As `with_requests`, for the VMs on the hosts. One that is migrating is still on its source."""
         members = chain.from_iterable(
             self._connection.exchange(*[("SMEMBERS", keys.RESERVED + host) for host in batch])
             for batch in chunks(hosts, BATCH)
         )
         ids = sorted({vm_id.decode() for vm_ids in members for vm_id in vm_ids})
-        found, wanted_hosts = [], set(hosts)
+        wanted_hosts = set(hosts)
+        return [(vm, request) for vm, request in self.with_requests(ids) if vm.host in wanted_hosts]
+
+    def members(self, set_id: str) -> list[tuple[Vm, Request]]:
+        return self.with_requests(
+            sorted(map(bytes.decode, self._connection.command("SMEMBERS", keys.MEMBERS + set_id)))
+        )
+
+    def with_requests(self, ids: Sequence[str]) -> list[tuple[Vm, Request]]:
+        """Each VM, with a request for what it holds now, ranked as its recovery would be."""
+        found = []
         for vm_id, fields in zip(ids, self.fields(ids), strict=True):
-            if fields and fields["host"] in wanted_hosts:
-                vm = codec.decode_vm(vm_id, fields)
-                shape = codec.decode_shape(fields["need"], fields["rules"])
+            if fields:
+                vm, shape = codec.decode_vm(vm_id, fields), codec.decode_shape(fields["need"], fields["rules"])
                 found.append((vm, Request(vm_id, vm.tenant, shape, codec.vm_rank(fields, recovering=True))))
         return found
 
-    def change(self, script: str, vm_id: str, request_id: str) -> Vm | None:
-        """Runs stop, start, rebuild or delete, once for each request id. Returns the VM, if it still exists."""
-        return _changed(script, vm_id, self._connection.run(script, {"id": vm_id, "request": request_id}))
+    def change(self, script: str, vm_id: str, request_id: str, **args: object) -> Vm | None:
+        """Runs stop, start, reboot, rebuild or delete, once for each request id. Returns the VM, if it still exists."""
+        return changed_vm(script, vm_id, self._connection.run(script, {"id": vm_id, "request": request_id, **args}))
 
     def update(
         self,
@@ -192,7 +206,7 @@ class VmStore:
             values = {field: wanted.get(field, False) for field in fields}
             calls.append(Call("update", {"id": spec.id, "request": f"{request_id}:{number}", **values}))
         for (spec, _), reply in zip(updates, self._connection.atomically(calls)[2:], strict=True):
-            _changed("update", spec.id, reply)
+            changed_vm("update", spec.id, reply)
 
     def get_many(self, ids: Sequence[str]) -> Iterator[Vm]:
         return (codec.decode_vm(vm_id, fields) for vm_id, fields in zip(ids, self.fields(ids), strict=True) if fields)

@@ -101,7 +101,7 @@ def test_sigterm_stops_everything_and_the_next_start_has_the_same_url_and_data(u
     assert "another `berth up`" in stack.run("up", status=1).stderr
     stack.berth.apply({"hosts": [host("h")], "vms": [vm("v")]})
     url, pids = stack.run("url").stdout.strip(), stack.pids()
-    assert pids.keys() == {"redis", "worker-1", "worker-2", "placer", "maintenance", "beat", "flower"}
+    assert pids.keys() == {"redis", "worker-1", "worker-2", "placer", "maintenance", "io", "beat", "flower"}
 
     assert stack.stop() == 0
     assert not any(map(alive, pids.values()))

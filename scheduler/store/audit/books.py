@@ -1,12 +1,12 @@
 """Usage equals the sum of the reservations, stays within limits, and no placement breaks a hard rule."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler.models.records import CheckReport
-from scheduler.models.shapes import VMS, SetRule, Shape, label_values, unmatched
+from scheduler.models.shapes import DISK, VMS, SetRule, Shape, label_values, unmatched
 from scheduler.models.views import HostView
 from scheduler.store import codec, keys
 from scheduler.store.connection import Connection, chunks
@@ -22,6 +22,8 @@ class _HostBooks:
     fields: codec.Fields
     view: HostView
     vms: list[tuple[str, Shape]]
+    # Those that are migrating here, for which the source has charged the tenant.
+    incoming: set[str]
 
 
 @dataclass
@@ -53,8 +55,9 @@ class _Ledger:
     def _note(self, name: str, flat: list[str], rows: list[list[Any]]) -> None:
         fields = codec.pairs(flat)
         try:
-            vms = [(vm_id, codec.decode_shape(need, rules)) for vm_id, need, rules in rows if need]
-            self.hosts[name] = _HostBooks(fields, codec.decode_host_view(name, fields), vms)
+            vms = [(vm_id, codec.decode_shape(need, rules)) for vm_id, need, rules, _ in rows if need]
+            incoming = {vm_id for vm_id, _, _, dest in rows if dest == name}
+            self.hosts[name] = _HostBooks(fields, codec.decode_host_view(name, fields), vms, incoming)
         except (KeyError, ValueError):
             # Removed, or damaged, which the audit of the indexes reports.
             self.hosts.pop(name, None)
@@ -69,7 +72,7 @@ class _Ledger:
             tenant = vm_id.partition("/")[0]
             usage = expected[keys.TENANT + tenant]
             for resource, amount in (*shape.need, (VMS, 1)):
-                usage[resource] += amount
+                usage[resource] += 0 if vm_id in host.incoming else amount
             for rule in shape.set_rules:
                 expected[keys.SET + rule.set_id(tenant)].update(label_values(host.view.labels, rule.by, host.view.name))
         return expected
@@ -108,30 +111,42 @@ def _check_hosts(ledger: _Ledger, report: CheckReport) -> None:
 
 def _check_rules(ledger: _Ledger, report: CheckReport) -> None:
     def broken(problem: str, hosts: Sequence[_HostBooks]) -> None:
-        if any("relabelled" in host.fields for host in hosts):
-            report.warnings.append(f"{problem}, since labels were changed")
+        if any("excused" in host.fields for host in hosts):
+            report.warnings.append(f"{problem}, since labels were changed or a move was cut short")
         else:
             report.violations.append(problem)
 
-    members: dict[tuple[str, SetRule], list[_HostBooks]] = defaultdict(list)
+    members: dict[tuple[str, SetRule], list[tuple[str, _HostBooks]]] = defaultdict(list)
     for host, vm_id, shape in ledger.placements():
         labels, name = host.view.labels, host.view.name
         missing = [key for key in shape.needed_keys() if not label_values(labels, key, name)]
         for key in (*unmatched(shape.require, labels, name), *missing):
             broken(f"vm:{vm_id} is on {name}, which lacks the {key} that it needs", [host])
         for rule in shape.set_rules:
-            members[vm_id.partition("/")[0], rule].append(host)
+            members[vm_id.partition("/")[0], rule].append((vm_id, host))
 
-    for (tenant, rule), hosts in members.items():
+    for (tenant, rule), reservations in members.items():
         if rule.soft:
             continue
-        counts = Counter(value for host in hosts for value in label_values(host.view.labels, rule.by, host.view.name))
+        hosts, vms = [host for _, host in reservations], {vm_id for vm_id, _ in reservations}
+        # A VM that migrates within a rack is there once.
+        present = {
+            (v, vm_id) for vm_id, host in reservations for v in label_values(host.view.labels, rule.by, host.view.name)
+        }
+        counts = Counter(value for value, _ in present)
         most = max(counts.values(), default=0)
         if rule.kind == "apart" and most > 1:
             broken(f"set:{rule.set_id(tenant)} has {most} VMs in {rule.by} {counts.most_common(1)[0][0]}", hosts)
         # Members follow the majority, which soft members or a relabelled host that has since left may have moved.
-        elif rule.kind == "together" and most < len(hosts) and (tenant, rule._replace(soft=True)) not in members:
+        elif rule.kind == "together" and most < len(vms) and (tenant, rule._replace(soft=True)) not in members:
             broken(f"set:{rule.set_id(tenant)} is in more than one {rule.by}", list(ledger.hosts.values()))
+
+
+def _check_pools(connection: Connection, pool_keys: Iterable[str], report: CheckReport) -> None:
+    for key in sorted(pool_keys):
+        fields, disks = connection.run("read_hashes", [key, keys.POOL_DISKS + key.removeprefix(keys.POOL)])
+        report.violations += _differences(key, fields, {DISK: sum(map(int, disks.values()))})
+        _check_limits(key.removeprefix(keys.PREFIX), fields, codec.prefixed(fields, "offered:"), "size", report)
 
 
 def audit_books(connection: Connection, by_prefix: Mapping[str, set[str]], report: CheckReport) -> None:
@@ -152,4 +167,5 @@ def audit_books(connection: Connection, by_prefix: Mapping[str, set[str]], repor
         for key, fields in hashes.items():
             report.violations += _differences(key, fields, expected[key])
     _check_hosts(ledger, report)
+    _check_pools(connection, by_prefix[keys.POOL], report)
     _check_rules(ledger, report)

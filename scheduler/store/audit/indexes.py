@@ -11,7 +11,7 @@ from scheduler.store.connection import Connection, chunks
 BATCH = 500
 _SETS = (keys.RESERVED, keys.MEMBERS, keys.LOTS)
 _QUEUES = (keys.READY, keys.PARKED)
-_VM_INDEXES = (keys.STATE, keys.DEADLINES, keys.RESERVED, keys.MEMBERS, *_QUEUES)
+_VM_INDEXES = (keys.STATE, keys.DEADLINES, keys.RESERVED, keys.MEMBERS, keys.POOL_DISKS, *_QUEUES)
 _HOST_INDEXES = (keys.HOSTS, keys.LATE)
 # An entry of these serves many records, so it is checked only from the side of the records.
 _SHARED_INDEXES = (keys.LOTS, keys.READY_TENANTS, keys.CHANGES)
@@ -30,15 +30,19 @@ def _implied_by_vm(vm_id: str, fields: codec.Fields) -> Implied:
     vm = codec.decode_vm(vm_id, fields)
     if vm.state not in TRANSITIONS:
         raise ValueError(f"its state is {vm.state}")
-    if vm.state is not VmState.STOPPED and bool(vm.host) == (vm.state in (VmState.PENDING, VmState.FAILED)):
+    if bool(fields.get("dest")) != (vm.state is VmState.MIGRATING):
+        raise ValueError(f"it is {vm.state} and has {'a' if fields.get('dest') else 'no'} destination")
+    if vm.state not in (VmState.STOPPED, VmState.FAILED) and bool(vm.host) == (vm.state is VmState.PENDING):
         raise ValueError(f"it is {vm.state} and has {'a' if vm.host else 'no'} host")
     if bool(vm.host) != bool(vm.token):
         raise ValueError("it has a host without a token, or a token without a host")
 
     implied: Implied = {_Entry(keys.STATE + vm.state, vm_id): 0}
-    if vm.host:
-        implied[_Entry(keys.RESERVED + vm.host, vm_id)] = implied[_Entry(keys.HOSTS, vm.host)] = None
-    if vm.rules:
+    for host in filter(None, (vm.host, fields.get("dest"))):
+        implied[_Entry(keys.RESERVED + host, vm_id)] = implied[_Entry(keys.HOSTS, host)] = None
+    if pool := fields.get("pool"):
+        implied[_Entry(keys.POOL_DISKS + pool, vm_id)] = vm.disk_mib or 0
+    if fields.get("rules"):
         implied |= {_Entry(keys.MEMBERS + set_id, vm_id): None for set_id in vm.shape().set_ids(vm.tenant)}
     if vm.state is VmState.PENDING:
         lot, rank = fields.get("lot"), codec.vm_rank(fields, recovering=bool(fields.get("recovering")))
@@ -79,9 +83,13 @@ def _owner(entry: _Entry) -> str | None:
     return keys.HOST + entry.member if entry.key in _HOST_INDEXES else None
 
 
+def _scan_command(key: str) -> str:
+    return "SSCAN" if key.startswith(_SETS) else "HSCAN" if key.startswith(keys.POOL_DISKS) else "ZSCAN"
+
+
 def _read_entries(connection: Connection, index_keys: list[str]) -> Iterator[tuple[_Entry, int]]:
     for batch in chunks(index_keys, BATCH):
-        commands = ["SSCAN" if key.startswith(_SETS) else "ZSCAN" for key in batch]
+        commands = [_scan_command(key) for key in batch]
         firsts = connection.exchange(
             *[(command, key, 0, "COUNT", BATCH) for command, key in zip(commands, batch, strict=True)]
         )

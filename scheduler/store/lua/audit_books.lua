@@ -8,7 +8,7 @@ local feed = read_feed(function(entry)
   if string.sub(entry, 1, 2) ~= 'h:' then return false end
   local name, vms = string.sub(entry, 3), {}
   for index, vm_id in ipairs(call('SMEMBERS', K.reserved .. name)) do
-    vms[index] = {vm_id, unpack(call('HMGET', K.vm .. vm_id, 'need', 'rules'))}
+    vms[index] = {vm_id, unpack(call('HMGET', K.vm .. vm_id, 'need', 'rules', 'dest'))}
   end
   return {call('HGETALL', K.host .. name), vms}
 end)

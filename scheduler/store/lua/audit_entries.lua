@@ -9,6 +9,8 @@ for index, item in ipairs(args) do
   local kind = call('TYPE', key).ok
   if kind == 'zset' then
     score = call('ZSCORE', key, member)
+  elseif kind == 'hash' then
+    score = call('HGET', key, member)
   elseif kind == 'set' then
     score = call('SISMEMBER', key, member) == 1 and '0'
   end

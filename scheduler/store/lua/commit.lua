@@ -6,12 +6,17 @@
 -- Replay   a VM that is no longer pending is GONE, and nothing is written for it
 --#include rules
 --#include queue
+--#include guest
 local placed, refused = 0, {}
+-- By pool: the space for VMs of a gang that are checked and not yet placed.
+local promised = {}
 
 local function note_refusal(why, host_name, vm_id)
   refused[why] = (refused[why] or 0) + 1
   -- The proposer has booked this placement in its view; make it read the truth.
-  if get_host(host_name) then touch('h:' .. host_name) else bury('h:' .. host_name) end
+  local host = get_host(host_name)
+  if host then touch('h:' .. host_name) else bury('h:' .. host_name) end
+  if host and host.fields.pool then touch('p:' .. host.fields.pool) end
   bury('t:' .. tenant_of(vm_id))
 end
 
@@ -26,6 +31,11 @@ local function try(vm_id, host_name, gang)
   local host = get_host(host_name)
   local why = objection(vm, host)
   if why then return false, why end
+  local pool = host.fields.pool
+  if pool and need_of(vm).disk_mib and not with_guest(vm).disk_id then
+    promised[pool] = (promised[pool] or 0) + need_of(vm).disk_mib
+    if lacks_space(pool, promised[pool]) then return false, 'NO_ROOM' end
+  end
   charge(vm, host, 1)
   return vm
 end
@@ -37,6 +47,8 @@ local function place(vm, host_name)
   put(vm, 'token', args.token .. digits(placed))
   move(vm, 'scheduled', 'placed', 'on ' .. host_name .. ' by ' .. args.policy)
   call('SADD', K.reserved .. host_name, vm.id)
+  local host = get_host(host_name)
+  if host.fields.driver then plan_guest(vm, host) end
   answer(vm)
   save(vm)
 end
@@ -86,6 +98,7 @@ end
 
 -- Gangs and single VMs come in the order in which they were planned, because a later one may rely on an earlier.
 for _, step in ipairs(args.steps) do
+  if next(promised) then promised = {} end
   if type(step[2]) == 'table' then
     place_gang(step[1], step[2])
   else

@@ -1,12 +1,13 @@
 #!lua flags=allow-oom
 -- fence.lua: record that hosts are certainly off. They are dead from now until their next heartbeat.
--- Args     names
+-- Args     names; died (from a fence command: it counts only if the host has stayed dead since that time)
 -- Refuses  not_found (the name)
 --#include liveness
-for _, name in ipairs(args) do
+for _, name in ipairs(args.names) do
   if call('EXISTS', K.host .. name) == 0 then return refuse('not_found', name) end
+  if args.died and call('HGET', K.host .. name, 'dead') ~= args.died then return finish({}) end
 end
-for _, name in ipairs(args) do
+for _, name in ipairs(args.names) do
   declare_dead(name)
   call('HSET', K.host .. name, 'fenced', '1')
 end

@@ -4,10 +4,10 @@
 -- Returns  revived: those that were dead
 -- Refuses  not_found (the name)
 --#include changes
---#include wake
+--#include bell
 local flags, revived = {}, {}
 for index, name in ipairs(args) do
-  flags[index] = call('HMGET', K.host .. name, 'serial', 'late', 'dead')
+  flags[index] = call('HMGET', K.host .. name, 'serial', 'late', 'dead', 'driver')
   if not flags[index][1] then return refuse('not_found', name) end
 end
 for index, name in ipairs(args) do
@@ -21,6 +21,9 @@ for index, name in ipairs(args) do
   end
   if dead then
     call('HSET', K.unsettled, name, '0')
+    -- It takes no VM until its leftovers are stopped or counted.
+    if flags[index][4] then call('HSET', K.host .. name, 'unready', '1') end
+    ring(name)
     revived[#revived + 1] = name
   end
 end

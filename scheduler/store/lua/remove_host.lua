@@ -12,8 +12,11 @@ local vms = call('SCARD', K.reserved .. args.name)
 if vms > 0 then return refuse('in_use', vms) end
 
 count_resources(host, -1)
-call('DEL', K.host .. args.name)
-for _, index in ipairs({K.hosts, K.heartbeats, K.late}) do call('ZREM', index, args.name) end
+-- Its leftovers stay on record, in case the machine comes back.
+call('DEL', K.host .. args.name, K.drain_failures .. args.name)
+call('SREM', K.draining, args.name)
+if host.fields.pool then call('SREM', K.pool_hosts .. host.fields.pool, args.name) end
+for _, index in ipairs({K.hosts, K.heartbeats, K.late, K.avoided}) do call('ZREM', index, args.name) end
 call('HDEL', K.unsettled, args.name)
 bury('h:' .. args.name)
 remember(args.request)

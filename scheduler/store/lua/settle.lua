@@ -3,14 +3,19 @@
 -- Args     batch
 -- Returns  fates: how many VMs met each; more: call again
 -- Replay   goes on where the last call stopped
---#include reservation
+--#include migration
 local fates, budget = {}, args.batch
 
 local function settle(vm, host)
+  if vm.state == 'migrating' then
+    reconsider_migration(vm)
+    return 'migrating'
+  end
   if host.fields.dead then return suffer_dead_host(vm, host) end
   if vm.state == 'lost' then
     put(vm, 'reason', false)
-    move(vm, 'scheduled', 'found', 'on ' .. host.name)
+    move(vm, with_guest(vm).booted and 'running' or 'scheduled', 'found', 'on ' .. host.name)
+    ring(host.name)
     return 'found'
   end
 end

@@ -3,11 +3,12 @@
 -- Args     request, waiter, gang (a lot id), check_only, ids, specs (the distinct sets of spec fields),
 --          spec_of (for each id, which of them, from 0)
 -- Returns  now, and known: {index, row} for each VM that this call did not create; row is false if it was deleted
--- Refuses  conflict {index, field}; set_label {index, kind, label}
+-- Refuses  conflict {index, field}; deleting (index); set_label {index, kind, label}
 -- Replay   creates nothing, so a VM that was deleted since stays deleted
 --#include parse
 --#include queue
 --#include request
+--#include asked
 local SPEC_FIELDS, NONE = C.spec_fields, {}
 local replayed, known, fresh = was_seen(args.request), {}, {}
 
@@ -15,9 +16,10 @@ for index, vm_id in ipairs(args.ids) do
   local spec = args.specs[args.spec_of[index] + 1]
   if call('EXISTS', K.vm .. vm_id) == 1 then
     if not replayed then
-      local values = call('HMGET', K.vm .. vm_id, unpack(SPEC_FIELDS))
-      for column, field in ipairs(SPEC_FIELDS) do
-        if values[column] ~= (spec[field] or false) then return refuse('conflict', {index - 1, field}) end
+      local asked = as_asked(vm_id)
+      if asked.state == 'deleting' then return refuse('deleting', index - 1) end
+      for _, field in ipairs(SPEC_FIELDS) do
+        if asked[field] ~= spec[field] then return refuse('conflict', {index - 1, field}) end
       end
     end
     if not args.check_only then known[#known + 1] = {index - 1, read_vm(vm_id)} end

@@ -23,7 +23,7 @@ end
 -- Silence while nobody was listening, or by a clock that jumped, says nothing about a host.
 outcome.grace = now < swept or now - swept > args.outage_ms or meta[4] ~= args.server
 if outcome.grace then give_full_timeout() end
-call('HSET', K.meta, 'swept', now_digits, 'server', args.server)
+call('HSET', K.meta, 'swept', now_digits, 'server', args.server, 'timeout', args.timeout_ms)
 
 for _, key in ipairs({K.heartbeats, K.late}) do
   local from_the_future = within(key, '(' .. now_digits, '+inf')

@@ -2,9 +2,9 @@
 --#include changes
 --#include wake
 --#include parse
-local hosts, tenants, sets = {}, {}, {}
+local hosts, tenants, pools, sets = {}, {}, {}, {}
 
--- An account is a host's or a tenant's hash, with `used`: the amounts that this script has changed.
+-- An account is the hash of a host, a tenant or a shared pool, with `used`: the amounts that this script has changed.
 local function account(cache, prefix, name)
   local found = cache[name]
   if not found then
@@ -23,14 +23,20 @@ local function get_tenant(name)
   return account(tenants, K.tenant, name)
 end
 
+local function get_pool(name)
+  return account(pools, K.pool, name)
+end
+
 local function used(owner, resource)
   return owner.used[resource] or tonumber(owner.fields['used:' .. resource] or 0)
 end
 
 local function label_values(host, key)
   if key == 'host' then return {host.name} end
-  host.labels = host.labels or cjson.decode(host.fields.labels)
-  local values = host.labels[key]
+  if not host.labels then
+    host.labels, host.traits = cjson.decode(host.fields.labels), cjson.decode(host.fields.traits or '{}')
+  end
+  local values = host.labels[key] or host.traits[key] or (string.sub(key, 1, 1) == '@' and '*' or nil)
   if type(values) == 'table' then return values end
   return {values}
 end
@@ -49,15 +55,17 @@ local function count_in_sets(vm, host, sign)
 end
 
 -- sign is 1 to reserve, -1 to release.
-local function charge(vm, host, sign)
-  local tenant = get_tenant(vm.tenant)
-  for resource, amount in pairs(need_of(vm)) do
-    host.used[resource] = used(host, resource) + sign * amount
-    tenant.used[resource] = used(tenant, resource) + sign * amount
-  end
-  tenant.used.vms = used(tenant, 'vms') + sign
+local function charge_host(vm, host, sign)
+  for resource, amount in pairs(need_of(vm)) do host.used[resource] = used(host, resource) + sign * amount end
   if vm.rules then count_in_sets(vm, host, sign) end
   if sign < 0 then wake_if_any_wait() end
+end
+
+local function charge(vm, host, sign)
+  local tenant = get_tenant(vm.tenant)
+  for resource, amount in pairs(need_of(vm)) do tenant.used[resource] = used(tenant, resource) + sign * amount end
+  tenant.used.vms = used(tenant, 'vms') + sign
+  charge_host(vm, host, sign)
 end
 
 local function write_usage(key, owner)
@@ -80,6 +88,9 @@ finishers[#finishers + 1] = function()
       -- A tenant that nobody declared goes with its last VM.
       if tenant.used.vms == 0 and not tenant.fields.weight then bury('t:' .. name) else touch('t:' .. name) end
     end
+  end
+  for name, pool in pairs(pools) do
+    if write_usage(K.pool .. name, pool) then touch('p:' .. name) end
   end
   for set_id, changes in pairs(sets) do
     for value, change in pairs(changes) do

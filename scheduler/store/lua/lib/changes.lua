@@ -1,4 +1,4 @@
--- Tells views what to read again. An entry is "h:HOST", "t:TENANT", "l:LOT", "s:SET", "holds" or "mix".
+-- What views must read again: "h:HOST", "t:TENANT", "p:POOL", "l:LOT", "s:SET", "holds" or "mix".
 --#include core
 local KEPT_TOMBSTONES = 20000
 local touched, touched_count, buried = {}, 0, {}

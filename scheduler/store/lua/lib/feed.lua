@@ -10,6 +10,7 @@ local function read_entry(entry)
   local kind, name = string.sub(entry, 1, 2), string.sub(entry, 3)
   if kind == 'h:' then return call('HGETALL', K.host .. name) end
   if kind == 't:' then return call('HGETALL', K.tenant .. name) end
+  if kind == 'p:' then return call('HGETALL', K.pool .. name) end
   if kind == 'l:' then return read_lot(name) end
   if entry == 'holds' then return call('HVALS', K.holds) end
   return entry == 'mix' and call('GET', K.mix)

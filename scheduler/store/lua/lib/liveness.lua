@@ -7,7 +7,7 @@ local function declare_dead(name)
   call('ZREM', K.late, name)
   call('ZREM', K.heartbeats, name)
   call('HDEL', key, 'late')
-  call('HSET', key, 'dead', '1')
+  call('HSETNX', key, 'dead', now_digits)
   call('HSET', K.unsettled, name, '0')
   touch('h:' .. name)
 end

@@ -4,7 +4,7 @@ local guard
 
 local function is_open(host)
   local fields = host.fields
-  if fields.dead or fields.cordoned then return false end
+  if fields.dead or fields.cordoned or fields.unready then return false end
   if fields.late and guard == nil then guard = call('HGET', K.meta, 'guard') end
   return not (fields.late and guard)
 end
@@ -12,8 +12,14 @@ end
 -- Returns the first resource of which the host has too little.
 local function short_resource(host, need)
   for resource, amount in pairs(need) do
-    if used(host, resource) + amount > tonumber(host.fields['offered:' .. resource] or 0) then return resource end
+    local foreign = host.fields.guests and host.fields['foreign:' .. resource] or 0
+    if used(host, resource) + foreign + amount > tonumber(host.fields['offered:' .. resource] or 0) then return resource end
   end
+end
+
+local function lacks_space(pool_name, mib)
+  local pool = get_pool(pool_name)
+  return mib and used(pool, 'disk_mib') + mib > tonumber(pool.fields['offered:disk_mib'])
 end
 
 local function passes_quota(tenant, resource, amount)
@@ -71,11 +77,15 @@ local function obeys_rules(vm, host)
   return true
 end
 
--- Returns why the VM may not go to the host, or nil if it may.
-local function objection(vm, host)
+-- These two return why the VM may not go to the host, or nil if it may.
+local function host_objection(vm, host)
   if not host or not is_open(host) then return 'HOST_DOWN' end
-  local need, tenant = need_of(vm), get_tenant(vm.tenant)
-  if short_resource(host, need) then return 'NO_ROOM' end
-  if exceeded_quota(tenant, need) or passes_quota(tenant, 'vms', 1) then return 'OVER_QUOTA' end
+  if short_resource(host, need_of(vm)) then return 'NO_ROOM' end
   if vm.rules and not obeys_rules(vm, host) then return 'RULE_BROKEN' end
+end
+
+local function objection(vm, host)
+  local tenant = get_tenant(vm.tenant)
+  local over_quota = exceeded_quota(tenant, need_of(vm)) or passes_quota(tenant, 'vms', 1)
+  return host_objection(vm, host) or (over_quota and 'OVER_QUOTA' or nil)
 end

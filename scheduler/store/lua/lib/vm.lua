@@ -54,7 +54,7 @@ local function answer(vm)
   local list = replies[vm.waiter] or {}
   replies[vm.waiter] = list
   list[#list + 1] = {vm.id, vm.state, vm.host, vm.token or false, vm.since or false, vm.reason or false,
-    lot_reason(vm.lot)}
+    lot_reason(vm.lot), vm.disk or false, vm.uid or false}
   put(vm, 'waiter', false)
 end
 

@@ -1,0 +1,172 @@
+"""Makes a host's guests match its orders, through any driver."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from scheduler.control.actions import Actions
+from scheduler.control.steps import Step, next_step, while_sending
+from scheduler.drivers.protocol import Driver, DriverError
+from scheduler.models.errors import BerthError
+from scheduler.models.guests import Guest, GuestState
+from scheduler.models.orders import Assignment, Leftover, Orders, Report
+from scheduler.models.records import ForeignGuest
+from scheduler.models.states import VmState
+from scheduler.store import Store
+from scheduler.store.guests import Runner
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 3.0
+# A guest that is still booting misses the request to shut down.
+ASK_AGAIN_S = 5.0
+
+Job = Callable[[], None]
+
+
+class Reconciler:
+    """Call `round` from one thread. Slow steps go to `launch`, one at a time for each VM."""
+
+    def __init__(
+        self, store: Store, driver: Driver, runner: Runner, launch: Callable[[Job], object] = lambda job: job()
+    ) -> None:
+        self._store, self._driver, self._runner, self._launch = store, driver, runner, launch
+        self._actions = Actions(store, driver, runner)
+        self._orders: Orders | None = None
+        self._read_at = 0.0
+        self._stale = True
+        self._unknown_tokens: set[str] = set()
+        self._busy: set[str] = set()
+        self._not_before: dict[tuple[str, object], float] = {}
+
+    @property
+    def version(self) -> str | None:
+        return self._orders.version if self._orders else None
+
+    @property
+    def needs_round(self) -> bool:
+        return self._stale
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._read_at
+
+    def orders_changed(self) -> None:
+        self._stale = True
+
+    def round(self) -> bool:
+        """Returns whether anything is under way that will need another round, even if no orders change."""
+        # Taken first: what a job that ends from here on has done may not show in this round's orders or guests.
+        busy, just_booted = set(self._busy), set(self._actions.booted)
+        orders = self._current_orders()
+        if orders.dead:
+            return False
+        try:
+            guests = self._driver.guests()
+        except DriverError as error:
+            if orders.ready:
+                log.error("driver_failed host=%s: %s", self._runner.host, error)
+                self._stale = True
+                self._store.guests.report_unready(self._runner)
+            return True
+
+        ours = {g.marks.token: g for g in guests if g.marks and g.marks.installation == orders.installation}
+        leftovers = [*orders.leftovers, *self._retired_guests(orders, ours)]
+        for leftover in leftovers:
+            job = partial(self._actions.clean_up, leftover, ours.get(leftover.token or ""))
+            self._start(leftover.vm_id, leftover.token or leftover.disk_id, job, busy)
+        # An old copy must be out of the way first, since it has the same name and may have the same disk.
+        untidy = {leftover.vm_id for leftover in leftovers}
+        now_ms = orders.now_ms + int(1000 * self.age_s)
+        reports = []
+        for vm in orders.assignments:
+            marks = vm.order.marks
+            guest = ours.get(marks.token)
+            if marks.vm_id in busy:
+                reports += self._watch_sending(vm, guest)
+            elif vm.adopting:
+                found = guest or next((other for other in guests if other.name == vm.adopting), None)
+                self._start(marks.vm_id, "adopt", partial(self._actions.adopt, vm, found), busy)
+            elif marks.vm_id not in untidy:
+                step = next_step(vm, guest, now_ms, just_booted=marks.token in just_booted)
+                if isinstance(step, Report):
+                    reports.append(step)
+                elif step:
+                    self._start(marks.vm_id, step, partial(self._actions.take, step, vm, guest), busy)
+                if not guest or guest.state is not GuestState.STARTING:
+                    self._actions.booted -= {marks.token} & just_booted
+        if reports:
+            self._stale = True
+            self._store.guests.report(self._runner, reports)
+        self._take_census(orders, guests, leftovers)
+        return bool(leftovers) or any(map(_is_under_way, orders.assignments))
+
+    def _current_orders(self) -> Orders:
+        if self._stale or not self._orders:
+            self._stale, self._orders = False, None
+            self._orders = self._store.guests.orders(self._runner, sorted(self._unknown_tokens))
+            self._read_at = time.monotonic()
+            self._not_before = {key: at for key, at in dict(self._not_before).items() if at > self._read_at}
+        return self._orders
+
+    def _retired_guests(self, orders: Orders, ours: dict[str, Guest]) -> Iterator[Leftover]:
+        """Guests that have turned up under a token whose guest was thought to be gone."""
+        known = {vm.order.marks.token for vm in orders.assignments} | {item.token for item in orders.leftovers}
+        unknown = ours.keys() - known
+        self._stale |= not unknown <= self._unknown_tokens
+        self._unknown_tokens = unknown
+        for token in unknown & orders.retired:
+            marks = ours[token].marks
+            assert marks
+            yield Leftover(marks.vm_id, token, None)
+
+    def _watch_sending(self, vm: Assignment, guest: Guest | None) -> list[Report]:
+        if vm.migration and guest and guest.state is GuestState.LEAVING:
+            step = while_sending(vm.migration, guest)
+            if isinstance(step, Report):
+                return [step]
+            if step:
+                self._start(f"cancel {guest.name}", step, partial(self._actions.take, step, vm, guest), set(self._busy))
+        return []
+
+    def _start(self, key: str, what: object, job: Job, busy: set[str]) -> None:
+        if key in busy or self._not_before.get((key, what), 0) > time.monotonic():
+            return
+        busy.add(key)
+        self._busy.add(key)
+
+        def run() -> None:
+            pause_s = RETRY_S
+            try:
+                job()
+                pause_s = ASK_AGAIN_S if what is Step.ASK_TO_STOP else 0
+            except BerthError as error:
+                log.warning("step_failed vm=%s: %s", key, error)
+            finally:
+                self._not_before[key, what] = time.monotonic() + pause_s
+                self._stale = True
+                self._busy.discard(key)
+
+        self._launch(run)
+
+    def _take_census(self, orders: Orders, guests: Sequence[Guest], leftovers: Sequence[Leftover]) -> None:
+        """Guests that are not assigned here are counted against the host, and so are old copies until they stop."""
+        assigned = {vm.order.marks for vm in orders.assignments}
+        adopting = {vm.adopting for vm in orders.assignments}
+        leaving = {leftover.token for leftover in leftovers}
+        foreign = [
+            ForeignGuest(
+                guest.name, guest.state.active, guest.cpu, guest.memory_mib, guest.marks.vm_id if guest.marks else None
+            )
+            for guest in sorted(guests, key=lambda guest: guest.name)
+            if guest.marks not in assigned and guest.name not in adopting
+            if guest.state.active or not (guest.marks and guest.marks.token in leaving)
+        ]
+        if not orders.ready or foreign != orders.foreign:
+            self._stale = True
+            self._store.guests.report_census(self._runner, orders.version, foreign)
+
+
+def _is_under_way(vm: Assignment) -> bool:
+    return vm.state in (VmState.SCHEDULED, VmState.MIGRATING, VmState.DELETING) or vm.stop_by_ms is not None

@@ -1,0 +1,258 @@
+"""What passes between the store and whoever runs a host's guests: an agent, or a worker for a host without one."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import orjson
+
+from scheduler.models.errors import ConflictError, NotFoundError, OverQuotaError, SupersededError, host_not_found
+from scheduler.models.guests import HostFacts, Image, Marks, Order
+from scheduler.models.orders import Assignment, Leftover, Migration, Orders, Report
+from scheduler.models.records import ForeignGuest, Vm
+from scheduler.models.shapes import (
+    CPU,
+    DISK,
+    DRIVER_TRAIT,
+    MEMORY,
+    NETWORK_TRAIT,
+    POOL_TRAIT,
+    RECEIVES_TRAIT,
+    STORAGE_TRAIT,
+)
+from scheduler.models.specs import DriverSpec, HostSpec
+from scheduler.models.states import Storage, VmState
+from scheduler.store import codec, keys
+from scheduler.store.connection import Connection, chunks
+from scheduler.store.vms import changed_vm
+
+BATCH = 200
+
+_IN_USE = {
+    "driver": "it holds VMs that were placed without this driver; delete or drain them, or use another --name",
+    "machine": "it holds VMs of an agent on another machine; if that is off for good, run `berth host fence` first",
+    "pool": "it holds VMs on another storage pool; drain it before changing --pool or --shared",
+}
+
+
+class Runner(NamedTuple):
+    host: str
+    # The agent's process; False for a worker.
+    run: str | bool = False
+
+
+class Pulse(NamedTuple):
+    version: str
+    # The workers' host timeout, once one has swept.
+    timeout_s: float | None
+    # The host is late or dead, so this did not count as a heartbeat.
+    ailing: bool
+
+
+class DueSites(NamedTuple):
+    claim: str
+    sites: list[tuple[str, DriverSpec]]
+    next_s: float | None
+
+
+class GuestStore:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def declared(self, name: str) -> tuple[bool, dict[str, Any]]:
+        """Whether an operator has declared the host, and the labels that it has been given."""
+        declared, labels = self._connection.command("HMGET", keys.HOST + name, "declared", "labels")
+        return bool(declared), orjson.loads(labels or "{}")
+
+    def register(self, spec: HostSpec, facts: HostFacts, agent: str, run: str, unanswered: str | None) -> str | None:
+        """Returns the run of another agent, if one is registered that is not `unanswered`."""
+        assert spec.driver
+        traits = {
+            "arch": facts.arch,
+            DRIVER_TRAIT: spec.driver.type,
+            STORAGE_TRAIT: Storage.SHARED if facts.shared_pool else Storage.LOCAL,
+            NETWORK_TRAIT: facts.networks,
+            RECEIVES_TRAIT: "yes" if facts.receives else "no",
+        } | ({POOL_TRAIT: facts.shared_pool} if facts.shared_pool else {})
+        args = {
+            "host": codec.encode_host(spec),
+            "agent": agent,
+            "run": run,
+            "unanswered": unanswered or False,
+            "traits": codec.dumps(traits),
+            "pool": facts.shared_pool or False,
+            "pool_mib": spec.offer().get(DISK, 0),
+        }
+        reply = self._connection.run("register", args)
+        if reply.get("refused") == "in_use":
+            raise ConflictError(f"this agent cannot run host {spec.name!r}: {_IN_USE[reply['detail']]}")
+        return str(reply["detail"]) if reply else None
+
+    def pulse(self, runner: Runner) -> Pulse:
+        reply = self._as(runner, "pulse_host")
+        timeout_s = int(reply["timeout_ms"]) / 1000 if reply["timeout_ms"] else None
+        return Pulse(reply["version"] or "0", timeout_s, reply["ailing"])
+
+    def orders(self, runner: Runner, unknown_tokens: Sequence[str]) -> Orders:
+        reply = self._as(runner, "orders", tokens=unknown_tokens)
+        host = reply["host"]
+        leftovers = [(token, orjson.loads(text)) for token, text in reply["leftovers"].items()]
+        return Orders(
+            now_ms=reply["now"],
+            installation=reply["installation"],
+            version=host.get("version", "0"),
+            dead="dead" in host,
+            ready="unready" not in host,
+            foreign=codec.decode_foreign_guests(host),
+            assignments=[
+                _decode_assignment(runner.host, vm_id, fields, reply) for vm_id, fields in reply["vms"].items()
+            ],
+            leftovers=[Leftover(record["vm"], token, record.get("disk_id")) for token, record in leftovers]
+            + [Leftover(vm_id, None, disk_id) for disk_id, vm_id in reply["pool_leftovers"].items()],
+            retired=set(reply["retired"]),
+        )
+
+    def claim_boot(self, runner: Runner, assignment: Assignment) -> bool | None:
+        """None if the VM may not boot here; otherwise whether no guest has ever run on its disk."""
+        image = assignment.order.image
+        reply = self._claim(
+            runner, assignment.order, "boot", size=assignment.size, image=bool(image) and codec.dumps(image)
+        )
+        return bool(reply["fresh_disk"]) if reply else None
+
+    def claim_reboot(self, runner: Runner, order: Order) -> bool:
+        return bool(self._claim(runner, order, "reboot"))
+
+    def claim_send(self, runner: Runner, order: Order, migration: Migration) -> bool:
+        return bool(self._claim(runner, order, "send", dest_token=migration.order.marks.token))
+
+    def _claim(self, runner: Runner, order: Order, what: str, **args: object) -> dict[str, Any]:
+        return self._as(runner, "claim", id=order.marks.vm_id, token=order.marks.token, what=what, **args)
+
+    def report(self, runner: Runner, reports: Sequence[Report]) -> None:
+        for batch in chunks(reports, BATCH):
+            self._as(runner, "report", reports=batch)
+
+    def report_cleaned(self, runner: Runner, leftover: Leftover) -> None:
+        cleaned = {"cleaned": [leftover.token]} if leftover.token else {"cleaned_disks": [leftover.disk_id]}
+        self._as(runner, "report_host", **cleaned)
+
+    def report_census(self, runner: Runner, version: str, foreign: Sequence[ForeignGuest]) -> None:
+        """Says that the host has stopped or counted every guest that it should not have, so it may take VMs."""
+        amounts = {CPU: sum(guest.cpu for guest in foreign), MEMORY: sum(guest.memory_mib for guest in foreign)}
+        census = {"version": version, "ready": True, "guests": codec.dumps(foreign), "amounts": amounts}
+        self._as(runner, "report_host", census=census)
+
+    def report_unready(self, runner: Runner) -> None:
+        self._as(runner, "report_host", census={"ready": False})
+
+    def _as(self, runner: Runner, script: str, **args: object) -> dict[str, Any]:
+        reply: dict[str, Any] = self._connection.run(script, {"host": runner.host, "run": runner.run, **args})
+        if reply.get("refused") == "superseded":
+            raise SupersededError(f"another agent has taken over host {runner.host!r}")
+        if "refused" in reply:
+            raise host_not_found(runner.host)
+        return reply
+
+    def adopt(self, vm_id: str, host: str, guest_name: str, request_id: str) -> Vm:
+        listed = (self._connection.command("HGET", keys.HOST + host, "guests") or b"[]").decode()
+        guests = codec.decode_foreign_guests({"guests": listed})
+        guest = next((guest for guest in guests if guest.name == guest_name), None)
+        if guest is None:
+            raise NotFoundError(f"host {host!r} has no foreign guest {guest_name!r}; see `berth host show`")
+        args = {
+            "id": vm_id,
+            "request": request_id,
+            "host": host,
+            "guest": guest.name,
+            "need": codec.encode_amounts([(CPU, guest.cpu), (MEMORY, guest.memory_mib)]),
+            "active": guest.active,
+            "token": secrets.token_urlsafe(12),
+            "guests": [listed, codec.dumps([other for other in guests if other is not guest])],
+        }
+        reply = self._connection.run("adopt", args)
+        match reply.get("refused"):
+            case "exists":
+                raise ConflictError(f"there is a VM {vm_id!r} already; adopt the guest under another name")
+            case "changed":
+                raise ConflictError(f"host {host!r} is dead, or its guests have just changed; look again")
+            case "over_quota":
+                raise OverQuotaError(f"the tenant would pass its {reply['detail'].removesuffix('_mib')} quota")
+        vm = changed_vm("adopt", vm_id, reply)
+        assert vm
+        return vm
+
+    def listen(self, host: str, timeout_s: float) -> dict[str, str] | None:
+        """Blocks until the host's orders change, which gives {}, or someone has a question; None if neither."""
+        popped = self._connection.command("BLPOP", keys.BELL + host, timeout_s)
+        return dict(orjson.loads(popped[1] or "{}")) if popped else None
+
+    def answer(self, question: Mapping[str, str], answer: Mapping[str, str]) -> None:
+        key = keys.REPLY + question["reply"]
+        self._connection.exchange(("RPUSH", key, orjson.dumps(answer)), ("EXPIRE", key, 60))
+
+    def ask(self, host: str, question: Mapping[str, str], timeout_s: float) -> dict[str, str] | None:
+        """None if the host's agent does not answer in time."""
+        reply, bell = secrets.token_hex(10), keys.BELL + host
+        text = orjson.dumps({**question, "reply": reply})
+        popped = self._connection.exchange(
+            ("RPUSH", bell, text), ("EXPIRE", bell, 60), ("BLPOP", keys.REPLY + reply, timeout_s)
+        )[-1]
+        return dict(orjson.loads(popped[1])) if popped else None
+
+    def claim_sites(self, duration_s: float, most: int) -> DueSites:
+        reply = self._connection.run("claim_sites", {"ms": int(duration_s * 1000), "batch": most})
+        sites = [(name, DriverSpec.model_validate_json(settings)) for name, settings in reply["sites"]]
+        return DueSites(reply["claim"], sites, None if reply["next_ms"] is False else reply["next_ms"] / 1000)
+
+    def finish_site(self, name: str, claim: str, again_s: float | None) -> None:
+        self._connection.run(
+            "finish_site", {"name": name, "claim": claim, "ms": again_s is not None and int(again_s * 1000)}
+        )
+
+
+def _decode_assignment(host: str, vm_id: str, fields: codec.Fields, reply: Mapping[str, Any]) -> Assignment:
+    get = fields.get
+    size = get("next_need") or fields["need"]
+    amounts = dict(codec.decode_amounts(size))
+    # A disk keeps the image that it was made from, whatever the catalogue says later.
+    image = get("image_used") if "disk_made" in fields else reply["images"].get(get("image"))
+    order = Order(
+        marks=Marks(reply["installation"], vm_id, fields["token"]),
+        uid=fields["uid"],
+        cpu=amounts[CPU],
+        memory_mib=amounts[MEMORY],
+        disk_id=get("disk_id", ""),
+        disk_exists="disk_made" in fields,
+        disk_mib=amounts.get(DISK),
+        image=Image(**orjson.loads(image)) if image else None,
+        network=get("network"),
+        user_data=get("user_data"),
+        ssh_keys=tuple(get("ssh_keys", "").splitlines()),
+        adopted="adopted" in fields,
+    )
+    migration = None
+    if "dest" in fields:
+        migration = Migration(
+            incoming=fields["dest"] == host,
+            order=replace(order, marks=replace(order.marks, token=fields["dest_token"])),
+            ticket=orjson.loads(fields["ticket"]) if "ticket" in fields else None,
+            sending="sending" in fields,
+            source_gone="source_gone" in fields,
+            cancelled="cancel" in fields,
+            progress=int(fields["progress"]) if "progress" in fields else None,
+        )
+    return Assignment(
+        order=migration.order if migration and migration.incoming else order,
+        state=VmState(fields["state"]),
+        size=size,
+        unknown_image=None if image or order.disk_exists else get("image"),
+        retry_at_ms=int(get("retry_at", 0)),
+        stop_by_ms=int(fields["stop_by"]) if "stop_by" in fields else None,
+        reboot=fields["reboot"] == "force" if "reboot" in fields else None,
+        adopting=get("adopting"),
+        addresses=tuple(get("addresses", "").split()),
+        vnc_port=int(fields["vnc_port"]) if "vnc_port" in fields else None,
+        migration=migration,
+    )

@@ -1,0 +1,46 @@
+-- Adds a host, or replaces its size, overcommit and labels. Its VMs and its liveness stay.
+--#include offers
+local function relabel(host, labels)
+  local members = {}
+  for _, vm_id in ipairs(call('SMEMBERS', K.reserved .. host.name)) do
+    local rules = call('HGET', K.vm .. vm_id, 'rules')
+    if rules then members[#members + 1] = {tenant = tenant_of(vm_id), rules = rules} end
+  end
+  for _, vm in ipairs(members) do count_in_sets(vm, host, -1) end
+  host.fields.labels, host.labels = labels, nil
+  for _, vm in ipairs(members) do count_in_sets(vm, host, 1) end
+  -- Rules that the new labels break were kept when their VMs were committed.
+  if #members > 0 then call('HSET', K.host .. host.name, 'excused', '1') end
+end
+
+-- Returns "added", "changed" or "unchanged". A spec without a driver leaves the host the one that it has.
+local function put_host(spec)
+  local key, host = K.host .. spec.name, account(hosts, K.host, spec.name)
+  local old = host.fields
+  local same_driver = not spec.driver or old.driver_settings == spec.driver_settings
+  if old.size == spec.size and old.overcommit == spec.overcommit and old.labels == spec.labels and same_driver then
+    return 'unchanged'
+  end
+  if not old.serial then
+    call('HSET', key, 'serial', call('HINCRBY', K.meta, 'serial', 1))
+    call('ZADD', K.hosts, '0', spec.name)
+  elseif old.labels ~= spec.labels then
+    relabel(host, spec.labels)
+  end
+  call('HSET', key, 'size', spec.size, 'overcommit', spec.overcommit, 'labels', spec.labels)
+  -- Callers refuse to change the driver of a host that holds VMs; this covers one that has just got its first.
+  if not same_driver and (old.driver == spec.driver or call('EXISTS', K.reserved .. spec.name) == 0) then
+    call('HSET', key, 'driver', spec.driver, 'driver_settings', spec.driver_settings)
+    if old.driver ~= spec.driver then
+      call('HDEL', key, 'agent', 'agent_run', 'pool', 'unready')
+      call('HSET', key, 'traits', spec.traits)
+      if spec.driver == 'libvirt' then call('HSET', key, 'unready', '1') end
+    end
+  end
+  for resource in pairs(spec.offered) do call('HINCRBY', K.resources, resource, 1) end
+  count_resources(host, -1)
+  replace_limits(key, host, 'offered:', spec.offered, 0)
+  touch('h:' .. spec.name)
+  wake_if_any_wait()
+  return old.serial and 'changed' or 'added'
+end

@@ -1,0 +1,33 @@
+#!lua
+-- register.lua: make an agent the one that runs a host's guests.
+-- Args     host: as for put_hosts.lua, with driver; agent (stays the same on one machine), run (new for each process),
+--          unanswered (a run that the caller has found not to answer), traits, pool, pool_mib
+-- Refuses  running (the other run); in_use (why)
+-- Replay   writes the same again
+--#include hosts
+--#include bell
+local name = args.host.name
+local key, old = K.host .. name, account(hosts, K.host, name).fields
+local vms = call('SCARD', K.reserved .. name)
+if old.agent_run and old.agent_run ~= args.run and old.agent_run ~= args.unanswered then
+  return refuse('running', old.agent_run)
+end
+if vms > 0 then
+  if old.driver ~= args.host.driver then return refuse('in_use', 'driver') end
+  -- A silent machine may still be running the guests that this one would start.
+  if old.agent ~= args.agent and old.agent and not old.fenced then return refuse('in_use', 'machine') end
+  if old.agent and (old.pool or false) ~= args.pool then return refuse('in_use', 'pool') end
+end
+
+put_host(args.host)
+if old.pool then call('SREM', K.pool_hosts .. old.pool, name) end
+call('HDEL', key, 'pool')
+call('HSET', key, 'agent', args.agent, 'agent_run', args.run, 'traits', args.traits, 'unready', '1')
+if args.pool then
+  call('HSET', key, 'pool', args.pool)
+  call('SADD', K.pool_hosts .. args.pool, name)
+  replace_limits(K.pool .. args.pool, get_pool(args.pool), 'offered:', {disk_mib = args.pool_mib}, 0)
+  touch('p:' .. args.pool)
+end
+touch('h:' .. name)
+return finish({})

@@ -1,0 +1,142 @@
+#!lua flags=allow-oom
+-- report.lua: what a host has seen or done to its guests.
+-- Args     host, run, reports: {id, token, event, ...}, as Report in models/orders.py has them
+-- Refuses  not_found; superseded
+-- Replay   a report under another token, or one that no longer fits the VM's state, is ignored
+--#include agent
+--#include migration
+local host, refusal = callers_host()
+if not host then return refuse(refusal) end
+
+local MOST_ATTEMPTS, STEADY_MS, LONGEST_BACKOFF_S = 3, 600000, 300
+local FAILURES_TO_AVOID, AVOIDED_MS = 3, 300000
+local host_key = K.host .. host.name
+
+local function note_start(vm, succeeded)
+  if succeeded then
+    call('DEL', K.failed_starts .. host.name)
+    if call('ZREM', K.avoided, host.name) == 0 then return end
+    call('HDEL', host_key, 'avoided')
+  else
+    -- By VM, so that one bad request does not count against a host three times.
+    call('SADD', K.failed_starts .. host.name, vm.id)
+    call('EXPIRE', K.failed_starts .. host.name, '3600')
+    if call('SCARD', K.failed_starts .. host.name) < FAILURES_TO_AVOID then return end
+    call('HSET', host_key, 'avoided', '1')
+    call('ZADD', K.avoided, digits(now + AVOIDED_MS), host.name)
+  end
+  touch('h:' .. host.name)
+end
+
+local function avoid(vm, host_name)
+  amend_rules(vm, function(rules)
+    rules.avoid = host_name and (rules.avoid or {}) or nil
+    if host_name then rules.avoid[math.min(#rules.avoid + 1, MOST_ATTEMPTS)] = host_name end
+  end)
+end
+
+local as_host, as_either = {}, {}
+
+function as_host.running(vm, report)
+  if vm.state == 'deleting' or vm.state == 'lost' then return end
+  put(vm, 'addresses', #report.addresses > 0 and table.concat(report.addresses, ' '))
+  put(vm, 'vnc_port', report.vnc_port and digits(report.vnc_port))
+  if vm.state == 'running' or vm.state == 'migrating' then return end
+  if not vm.booted then put(vm, 'booted', now_digits) end
+  if rules_of(vm).avoid then avoid(vm, nil) end
+  put(vm, 'reason', false)
+  clear(vm, 'attempts', 'error', 'retry_at')
+  move(vm, 'running', 'running', 'on ' .. host.name)
+  note_start(vm, true)
+end
+
+function as_host.stopped(vm)
+  if vm.state ~= 'running' and vm.state ~= 'scheduled' then return end
+  local asked, again = vm.stop_by, vm.start_again
+  note_off(vm)
+  settle_size(vm, host)
+  put(vm, 'reason', not asked and 'shut_down')
+  move(vm, 'stopped', 'stopped', asked and '' or 'from inside')
+  if again then move(vm, 'scheduled', 'started', 'on ' .. host.name) end
+end
+
+function as_host.crashed(vm, report)
+  if vm.state ~= 'running' then return end
+  local crashes = now - (vm.booted or 0) < STEADY_MS and (vm.crashes or 0) + 1 or 1
+  if vm.stop_by then return as_host.stopped(vm) end
+  note_off(vm)
+  settle_size(vm, host)
+  put(vm, 'crashes', digits(crashes))
+  put(vm, 'retry_at', digits(now + 1000 * math.min(2 ^ (crashes - 1), LONGEST_BACKOFF_S)))
+  put(vm, 'reason', 'crashed')
+  move(vm, 'scheduled', 'crashed', report.detail)
+end
+
+function as_host.start_failed(vm, report)
+  if vm.state ~= 'scheduled' then return end
+  if vm.stop_by then return as_host.stopped(vm) end
+  local attempts = (vm.attempts or 0) + 1
+  if report.fresh_disk then put(vm, 'disk_made', false) end
+  note_off(vm)
+  put(vm, 'attempts', digits(attempts))
+  put(vm, 'error', report.detail)
+  log(vm, 'start_failed', 'on ' .. host.name .. ': ' .. report.detail)
+  if not report.hopeless then note_start(vm, false) end
+
+  local is_tied = storage_of(vm) == 'local'
+  if attempts >= MOST_ATTEMPTS or report.hopeless then
+    if not is_tied then release(vm) end
+    put(vm, 'reason', 'would_not_start')
+    move(vm, 'failed', 'failed', 'would not start')
+  elseif is_tied then
+    put(vm, 'retry_at', digits(now + 1000 * attempts))
+  else
+    release(vm)
+    avoid(vm, host.name)
+    move(vm, 'pending', 'retrying', '')
+    begin_wait(vm)
+  end
+end
+
+function as_host.gone(vm)
+  if vm.state == 'deleting' then destroy(vm, 'gone') end
+end
+
+function as_host.adopted(vm)
+  clear(vm, 'adopting')
+end
+
+function as_either.ticket(vm, report)
+  if not vm.ticket then put(vm, 'ticket', report.detail) end
+  ring(vm.host)
+end
+
+function as_either.progress(vm, report)
+  put(vm, 'progress', report.detail)
+end
+
+function as_either.source_gone(vm)
+  put(vm, 'source_gone', '1')
+  ring(vm.dest)
+end
+
+function as_either.arrived(vm)
+  end_migration(vm, true)
+end
+
+function as_either.aborted(vm, report)
+  end_migration(vm, false, report.detail)
+end
+
+for _, report in ipairs(args.reports) do
+  local vm = load_vm(report.id)
+  -- A report about a migration carries the token of its destination, which tells it from any earlier one.
+  if vm and as_either[report.event] then
+    if with_guest(vm).dest_token == report.token then as_either[report.event](vm, report) end
+  elseif vm and vm.host == host.name and with_guest(vm).token == report.token then
+    as_host[report.event](vm, report)
+  end
+  if vm then save(vm) end
+end
+if call('SISMEMBER', K.draining, host.name) == 1 then tend() end
+return finish({})

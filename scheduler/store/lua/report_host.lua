@@ -1,0 +1,31 @@
+#!lua flags=allow-oom
+-- report_host.lua: what a host has besides its VMs, and what it has cleaned up.
+-- Args     host, run, and any of: cleaned (tokens), cleaned_disks (disk ids of the pool),
+--          census: version (of the orders that it is based on), ready, guests (JSON), amounts
+-- Refuses  not_found; superseded
+--#include agent
+local RETIRED_MS = 7 * 24 * 3600 * 1000
+local host, refusal = callers_host()
+if not host then return refuse(refusal) end
+local key, census = K.host .. host.name, args.census
+
+for _, token in ipairs(args.cleaned or {}) do
+  call('HDEL', K.leftovers .. host.name, token)
+  call('ZADD', K.retired .. host.name, now_digits, token)
+end
+call('ZREMRANGEBYSCORE', K.retired .. host.name, '-inf', digits(now - RETIRED_MS))
+for _, disk_id in ipairs(host.fields.pool and args.cleaned_disks or {}) do
+  call('HDEL', K.pool_leftovers .. host.fields.pool, disk_id)
+end
+
+-- A census from before the host's death, or before an adoption, would open it too early or count a guest twice.
+if census and (not census.ready or census.version == (host.fields.version or '0')) then
+  if census.ready then call('HDEL', key, 'unready') else call('HSET', key, 'unready', '1') end
+  if census.guests then
+    call('HSET', key, 'guests', census.guests)
+    for resource, amount in pairs(census.amounts) do call('HSET', key, 'foreign:' .. resource, digits(amount)) end
+  end
+  touch('h:' .. host.name)
+  wake_if_any_wait()
+end
+return finish({})
