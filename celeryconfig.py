@@ -22,6 +22,9 @@ task_routes = {
     queues.TEND_TASK: {"queue": queues.IO},
     "berth.sweep_hosts": {"queue": queues.MAINTENANCE},
     "berth.redrive": {"queue": queues.MAINTENANCE},
+    "berth.*": {"queue": queues.REQUESTS},
+    # A producer's own task that is chained or linked to one of Berth's. As an object, this queue is never read.
+    "*": {"queue": Queue("celery", routing_key="celery")},
 }
 
 beat_scheduler = "workers.beat:SharedScheduler"

@@ -4,23 +4,23 @@ kombu and Celery let many shapes of bad message escape as exceptions, and the dy
 back for the next one. This patches kombu for the whole process, which is why it is not in `scheduler`.
 """
 
+import json
 import logging
 from collections.abc import Callable
 from queue import Empty
 from typing import Any
 
-import orjson
+import redis
 from celery import signals
 from celery.worker.consumer import consumer
 from kombu.transport import redis as transport
-from redis import RedisError
 
 from scheduler.models.errors import BerthError
 from workers import context
 
 log = logging.getLogger(__name__)
 
-_CONNECTION_ERRORS = (RedisError, OSError)
+_CONNECTION_ERRORS = (redis.ConnectionError, redis.TimeoutError, redis.ResponseError, OSError)
 
 
 def set_aside(message: object, why: str) -> None:
@@ -73,7 +73,7 @@ class _GuardedChannel(transport.Channel):
                 raise
             except Exception as error:
                 why = str(error) if isinstance(error, _RefusedError) else f"it is malformed ({type(error).__name__})"
-                set_aside(orjson.dumps(message._raw, default=str), why)
+                set_aside(json.dumps(message._raw, default=str), why)
                 if not message.acknowledged:
                     message.ack()
 
@@ -88,8 +88,9 @@ def _vet(message: Any) -> None:
     headers = message.headers
     # A malformed time limit would break the pool, and Berth's tasks bound their own time.
     headers.pop("timelimit", None)
-    if not isinstance(headers.get("task"), str) or not isinstance(headers.get("id"), str):
-        raise _RefusedError("it has no task name and id (Celery message protocol 2)")
+    names = headers.get("task"), headers.get("id"), message.delivery_info.get("routing_key")
+    if not all(isinstance(name, str) and name.strip() and name.isprintable() for name in names):
+        raise _RefusedError("it has no proper task name, id and routing key (Celery message protocol 2)")
     if message.content_type != "application/json":
         raise _RefusedError("its body is not JSON")
     # The message keeps what it decodes, so Celery does not do this again.
@@ -100,11 +101,11 @@ def _vet(message: Any) -> None:
 
 
 def _on_unknown_task(name: str, message: Any, **_: object) -> None:
-    set_aside(orjson.dumps(message._raw, default=str), f"there is no task {name[:80]!r}")
+    set_aside(json.dumps(message._raw, default=str), f"there is no task {name[:80]!r}")
 
 
 def _on_rejected(message: Any, exc: Exception | None, **_: object) -> None:
-    set_aside(orjson.dumps(message._raw, default=str), f"Celery refused it ({type(exc).__name__})")
+    set_aside(json.dumps(message._raw, default=str), f"Celery refused it ({type(exc).__name__})")
 
 
 def install() -> None:

@@ -53,11 +53,13 @@ class GatheringSoloPool(solo.TaskPool):
         requests = [args[2] for _, args, _, _ in held if args[0] == SCHEDULE_TASK and not args[2]["args"]]
         if len(requests) > 1:
             _answer_ahead(requests)
-        try:
-            for target, args, kwargs, options in held:
+        for target, args, kwargs, options in held:
+            try:
                 apply_target(target, args, kwargs, **options)
-        finally:
-            context.answers.clear()
+            except Exception as error:
+                # It is delivered again; the tasks behind it must still run.
+                log.error("task_interrupted task=%s: %s", args[0], type(error).__name__)
+        context.answers.clear()
 
 
 def _queued(queue: str) -> int:

@@ -172,6 +172,8 @@ def probe() -> None:
 @signals.worker_init.connect
 def _learn_role(sender: Any, **_: object) -> None:
     consumed = set(app.amqp.queues.consume_from)
+    # Otherwise Celery would also read any queue that a producer's chain has made it send to.
+    app.amqp.queues.select(consumed)
     one_at_a_time = sender.concurrency == 1 or "solo" in str(sender.pool_cls).lower()
     Role.name = sender.hostname
     Role.may_block_placement = {queues.PLACEMENT, queues.REQUESTS} <= consumed

@@ -14,6 +14,7 @@ from scheduler.placement.planner import Planner
 from scheduler.placement.view import View
 from scheduler.settings import Settings
 from scheduler.store import Store
+from scheduler.store.connection import chunks
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ SHIFT_S = 2.0
 LEASE_S = SHIFT_S + 1.5
 # After a small pass that nobody is waiting for, a pause lets the next one be larger.
 GATHER_S, SMALL_PASS = 0.015, 100
+MOST_COMPANIONS, SETS_PER_READ = 200, 20
 HOLD_REVIEW_S = 0.5
 
 
@@ -90,7 +92,12 @@ class Placer:
         changes, work = self._passes.refresh(view.cursor, batch=BATCH, wait_s=wait_s)
         view.apply(changes)
         self._add_awake_lots(work)
+        if work.set_sizes:
+            self._add_companions(work)
         outcome = self._place(work) if work.lines else Outcome(0, more=False, awaited=False)
+        if view.backlog.lots and view.fleet.gained:
+            # These gains came while the lots were still being read for earlier ones.
+            outcome = outcome._replace(more=True)
         if view.backlog.lots and time.monotonic() - self._holds_reviewed >= HOLD_REVIEW_S:
             self._review_holds()
         return outcome
@@ -99,14 +106,24 @@ class Placer:
         view = self._view
         if not view.backlog.lots:
             if work.lines:
-                view.fleet.gained.clear()
+                view.fleet.take_gains()
             return
         wanted, unread = view.backlog.to_read(view.fleet, BATCH)
         if wanted:
             parked = self._passes.read_lots(wanted)
             work.lines += parked.lines + unread
             work.sets |= parked.sets
+            work.set_sizes |= parked.set_sizes
             work.awaited |= parked.awaited
+
+    def _add_companions(self, work: Work) -> None:
+        """A `together` set is begun with room for all its pending members, wherever they are in the queue."""
+        read = Counter(request.hard_together_set() for line in work.lines for request in line.requests)
+        unread = [set_id for set_id, size in work.set_sizes.items() if 0 < read[set_id] < size <= MOST_COMPANIONS]
+        for batch in chunks(unread, SETS_PER_READ):
+            members = self._passes.read_members(batch)
+            work.companions += members.companions
+            work.sets = members.sets | work.sets
 
     def _place(self, work: Work) -> Outcome:
         planner, read = Planner(self._view, work), sum(len(line.requests) for line in work.lines)

@@ -39,7 +39,7 @@ def _describe(store: Store, identity: Identity, facts: HostFacts) -> HostSpec:
         reserve = min(max(facts.memory_mib // 20, LEAST_RESERVE_MIB), MOST_RESERVE_MIB, facts.memory_mib // 2)
     if reserve >= facts.memory_mib:
         raise InvalidRequestError(f"--reserve-memory: the host has only {facts.memory_mib} MiB")
-    fields = {
+    fields: dict[str, Any] = {
         "cpu": facts.cpu,
         "memory_mib": facts.memory_mib - reserve,
         "disk_mib": facts.disk_mib,

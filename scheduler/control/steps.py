@@ -31,11 +31,14 @@ def next_step(vm: Assignment, guest: Guest | None, now_ms: int, *, just_booted: 
     if vm.migration:
         return (_as_destination if vm.migration.incoming else _as_source)(vm.migration, guest)
     # A guest that has shut itself down before the first look did run, and is not to be booted again.
-    if guest and state is not GuestState.STARTING and (guest.state.active or just_booted):
-        if vm.state is not VmState.RUNNING or (guest.addresses, guest.vnc_port) != (vm.addresses, vm.vnc_port):
-            report = Report.on(vm.order, Event.RUNNING)
-            report.addresses, report.vnc_port = guest.addresses, guest.vnc_port or False
-            return report
+    has_run = guest and state is not GuestState.STARTING and (guest.state.active or just_booted)
+    is_reported = (
+        guest and vm.state is VmState.RUNNING and (guest.addresses, guest.vnc_port) == (vm.addresses, vm.vnc_port)
+    )
+    if guest and has_run and not is_reported:
+        report = Report.on(vm.order, Event.RUNNING)
+        report.addresses, report.vnc_port = guest.addresses, guest.vnc_port or False
+        return report
     if state and state.active:
         if vm.stop_by_ms is not None:
             return Step.FORCE_OFF if now_ms >= vm.stop_by_ms else Step.ASK_TO_STOP

@@ -172,6 +172,8 @@ class Tenant(Record):
     weight: float = 1.0
     quota: dict[str, int] = field(default_factory=dict)
     used: dict[str, int] = field(default_factory=dict)
+    # What its VMs that await recovery need, which new work may not take from its quota.
+    recovering: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

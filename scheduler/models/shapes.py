@@ -16,6 +16,7 @@ VMS = "vms"
 # The label that every host has, holding its name.
 BY_HOST = "host"
 DEFAULT_TENANT = "default"
+GANG_PREFIX = "gang-"
 # Traits are labels that drivers give and Berth requires by itself. A host that does not say has the value ANY.
 TRAIT, ANY = "@", "*"
 DRIVER_TRAIT, STORAGE_TRAIT, POOL_TRAIT, NETWORK_TRAIT = "@driver", "@storage", "@pool", "@network"
@@ -101,6 +102,14 @@ class Request:
     lot: str | None = None
     # Its size and rules as they are stored, by which a script can tell whether they have changed.
     stored: tuple[str, str | bool] = ("", False)
+
+    @property
+    def gang(self) -> str | None:
+        return self.lot if self.lot and self.lot.startswith(GANG_PREFIX) else None
+
+    def hard_together_set(self) -> str | None:
+        rules = self.shape.set_rules
+        return rules[-1].set_id(self.tenant) if rules and rules[-1].kind == "together" and not rules[-1].soft else None
 
     def lot_id(self) -> str:
         """The lot that it is in, or would wait in."""

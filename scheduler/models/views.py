@@ -90,6 +90,9 @@ class Changes:
 class Work:
     lines: list[Line] = field(default_factory=list)
     sets: dict[str, SetCounts] = field(default_factory=dict)
+    # How many VMs each `together` set has of which none is placed, and pending ones that are not in `lines`.
+    set_sizes: dict[str, int] = field(default_factory=dict)
+    companions: list[Request] = field(default_factory=list)
     # Some tenant's queue was not read at all.
     more: bool = False
     # A caller is waiting to hear about one of these VMs.

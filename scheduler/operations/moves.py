@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from scheduler.models.answers import Move
-from scheduler.placement.moves import MovePlanner, Placed, hard_together_set
+from scheduler.placement.moves import MovePlanner, Placed
 from scheduler.placement.view import View
 from scheduler.store import Store
 
@@ -27,7 +27,7 @@ def plan_moves(
     store: Store, view: View, source: str, vms: Sequence[Placed], *, to: str | None = None, mind_failures: bool = False
 ) -> list[Group]:
     """With `mind_failures`, VMs that have failed to migrate too often in the host's latest drain are not tried."""
-    together = {set_id for _, request in vms if (set_id := hard_together_set(request))}
+    together = {set_id for _, request in vms if (set_id := request.hard_together_set())}
     members = {
         set_id: [item for item in store.vms.members(set_id) if item[0].host in view.hosts] for set_id in together
     }

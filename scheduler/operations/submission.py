@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -15,11 +15,10 @@ from scheduler.models.records import Vm
 from scheduler.models.specs import VmSpec
 from scheduler.models.validation import Lookalikes, each, validate
 from scheduler.store import Store, codec
-from scheduler.store.connection import chunks
 from scheduler.store.vms import BATCH, Stored, set_label_conflict
 
-# How long a caller waits while no worker is running passes. It covers the restart of one.
-UNATTENDED_S = 15.0
+# How long a caller waits while no worker is running passes. It covers the restart of one that has stalled.
+UNATTENDED_S = 30.0
 _LONGEST_BLOCK_S = 1.0
 
 Progress = Callable[[int], None]
@@ -64,14 +63,33 @@ def _distinct(vms: Sequence[Stored]) -> list[Stored]:
     return list(encoded.items())
 
 
+def _together(vm: Stored) -> str:
+    """The text of the VM's `together` rule, which comes last in its rules."""
+    return str(vm[1].get("rules", "").partition('"together":{')[2])
+
+
+def _batches(vms: Sequence[Stored]) -> Iterator[Sequence[Stored]]:
+    """A batch runs over, up to twice the usual size, rather than end in the middle of a `together` set."""
+    start = 0
+    while start < len(vms):
+        end = start + BATCH
+        while end < min(len(vms), start + 2 * BATCH) and _together(vms[end]) == (_together(vms[end - 1]) or None):
+            end += 1
+        yield vms[start:end]
+        start = end
+
+
 def _in_queue_order(vms: list[Stored]) -> list[Stored]:
     """Passes begin before the last batch is stored, so each tenant's most urgent VMs must be in the first."""
     turns: Counter[str] = Counter()
+    set_turns: dict[tuple[str, str], int] = {}
 
     def turn(vm: Stored) -> int:
         tenant = vm[0].partition("/")[0]
         turns[tenant] += 1
-        return turns[tenant]
+        # A `together` set goes as one, so that its first member is not placed in ignorance of the rest.
+        together = _together(vm)
+        return set_turns.setdefault((tenant, together), turns[tenant]) if together else turns[tenant]
 
     return sorted(sorted(vms, key=lambda vm: -int(vm[1].get("priority", 0))), key=turn)
 
@@ -85,8 +103,8 @@ class Submission:
         self._store, self._gang = store, gang
         self._ids = [vm_id for vm_id, _ in vms]
         vms = _distinct(vms)
-        batches = [vms] if gang or len(vms) <= BATCH else list(chunks(_in_queue_order(vms), BATCH))
-        self._batches = [(batch, f"{request_id}:{n}" if n else request_id) for n, batch in enumerate(batches) if batch]
+        batches = [vms] if gang or len(vms) <= BATCH else list(_batches(_in_queue_order(vms)))
+        self._batches = [(batch, request_id) for batch in batches if batch]
 
     def check(self) -> None:
         for batch, request_id in self._batches:

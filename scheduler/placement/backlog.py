@@ -5,73 +5,90 @@ nothing about is awake.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from scheduler.models.records import Tenant
-from scheduler.models.shapes import Amounts, Selector
+from scheduler.models.shapes import CPU
 from scheduler.models.views import Line, Lot
 from scheduler.placement.diagnosis import Blocker, quota_blocker
 from scheduler.placement.fleet import Fleet
 
 LOTS_PER_TENANT = 64
 
+# Whether a blocker is about size, its first resource, and the power of two that the amount is at least.
+Bucket = tuple[bool, str, int]
+
+
+def _bucket(blocker: Blocker) -> Bucket:
+    resource, amount = blocker.amounts[0] if blocker.amounts else (CPU, 1)
+    return blocker.by_size, resource, 1 << amount.bit_length() - 1
+
 
 class _Gains:
-    """Tests blockers against the hosts that have gained."""
+    """Tests blockers against the hosts that have gained room, or have opened."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, gained: Iterable[int], opened: Iterable[int]) -> None:
         self._fleet = fleet
-        rows = np.fromiter(fleet.gained, np.int64)
-        self._rows = rows[fleet.open[rows]]
-        self._amounts = {False: fleet.free[:, self._rows], True: fleet.capacity[:, self._rows]}
+        gained_rows, opened_rows = (np.fromiter(rows, np.int64) for rows in (gained, opened))
+        self._rows = {False: gained_rows[fleet.open[gained_rows]], True: opened_rows[fleet.open[opened_rows]]}
+        self._amounts = {False: fleet.free[:, self._rows[False]], True: fleet.capacity[:, self._rows[True]]}
         self._most = {
             by_size: dict(zip(fleet.resources, amounts.max(axis=1, initial=0).tolist(), strict=True))
             for by_size, amounts in self._amounts.items()
         }
-        self._answers: dict[tuple[Amounts, bool, Selector], bool] = {}
+
+    def reach(self, by_size: bool, resource: str, amount: int) -> bool:
+        return bool(self._most[by_size].get(resource, 0) >= amount)
 
     def lift(self, blocker: Blocker) -> bool:
-        most = self._most[blocker.by_size]
-        if blocker.vms or any(most.get(resource, 0) < amount for resource, amount in blocker.amounts):
+        if not all(self.reach(blocker.by_size, *item) for item in blocker.amounts):
             return False
-        key = blocker.amounts, blocker.by_size, blocker.require
-        if key not in self._answers:
-            hosts = self._fleet.covers(self._amounts[blocker.by_size], blocker.amounts)
-            if blocker.require:
-                hosts &= self._fleet.matching(blocker.require)[self._rows]
-            self._answers[key] = bool(hosts.any())
-        return self._answers[key]
+        fleet, rows = self._fleet, self._rows[blocker.by_size]
+        amounts = fleet.unheld()[:, rows] if blocker.minds_holds else self._amounts[blocker.by_size]
+        hosts = fleet.covers(amounts, blocker.amounts)
+        if blocker.require:
+            hosts &= fleet.matching(blocker.require)[rows]
+        if blocker.outside:
+            hosts &= ~fleet.matching(blocker.outside)[rows]
+        return bool(hosts.any()) and (not blocker.total or fleet.has_in_all(blocker.total))
 
 
 class Backlog:
     def __init__(self) -> None:
         self.lots: dict[str, Lot] = {}
         self.blockers: dict[str, Blocker] = {}
+        self._buckets: dict[Bucket, set[str]] = defaultdict(set)
         self._awake: set[str] = set()
+        # A round of gains: its hosts, and the lots that it may have lifted. Earlier lots may use the room up.
+        self._gained: set[int] = set()
+        self._opened: set[int] = set()
+        self._stirred: set[str] = set()
+        self._round_fleet: Fleet | None = None
 
     def update(self, lots: Mapping[str, Lot | None]) -> None:
         for lot_id, lot in lots.items():
             if lot is None:
                 self.lots.pop(lot_id, None)
-                self.blockers.pop(lot_id, None)
-                self._awake.discard(lot_id)
+                self._forget_blocker(lot_id)
                 continue
             self.lots[lot_id] = lot
             blocker = self.blockers.get(lot_id)
             # A gang changes with its members. Another worker may have stored a reason from an older view.
             if blocker is None or lot.gang or blocker.reason != lot.reason:
                 self._wake(lot_id)
+        # Some lots that were put to sleep were never made, because their VMs went away first.
+        if len(self.blockers) > len(self.lots) - len(self._awake):
+            for lot_id in self.blockers.keys() - self.lots.keys():
+                self._forget_blocker(lot_id)
 
     def put_to_sleep(self, blockers: Mapping[str, Blocker]) -> None:
-        self.blockers.update(blockers)
-        self._awake.difference_update(blockers)
-
-    def forget_unstored(self) -> None:
-        """Drops the blockers of lots that were never made, because their VMs went away first."""
-        if len(self.blockers) > len(self.lots) - len(self._awake):
-            self.blockers = {lot_id: blocker for lot_id, blocker in self.blockers.items() if lot_id in self.lots}
+        for lot_id, blocker in blockers.items():
+            self._forget_blocker(lot_id)
+            self.blockers[lot_id] = blocker
+            if not blocker.vms:
+                self._buckets[_bucket(blocker)].add(lot_id)
 
     def wake_where(self, test: Callable[[Blocker], object]) -> None:
         for lot_id in [lot_id for lot_id, blocker in self.blockers.items() if test(blocker)]:
@@ -80,42 +97,58 @@ class Backlog:
     def wake_within_quota(self, tenants: Mapping[str, Tenant]) -> None:
         """`tenants` are those whose usage has fallen or whose quota has changed."""
         for lot_id, blocker in list(self.blockers.items()):
-            tenant = tenants.get(self.lots[lot_id].tenant)
-            if tenant and blocker.vms and quota_blocker(tenant, blocker.amounts, blocker.vms) != blocker:
-                self._wake(lot_id)
+            lot = self.lots[lot_id]
+            if blocker.vms and lot.tenant in tenants:
+                now = quota_blocker(
+                    tenants[lot.tenant], blocker.amounts, blocker.vms, recovering=lot.head_rank.recovering
+                )
+                if now != blocker:
+                    self._wake(lot_id)
 
     def _wake(self, lot_id: str) -> None:
-        self.blockers.pop(lot_id, None)
+        self._forget_blocker(lot_id)
         self._awake.add(lot_id)
+
+    def _forget_blocker(self, lot_id: str) -> None:
+        if blocker := self.blockers.pop(lot_id, None):
+            self._buckets[_bucket(blocker)].discard(lot_id)
+        self._stirred.discard(lot_id)
+        self._awake.discard(lot_id)
 
     def to_read(self, fleet: Fleet, batch: int) -> tuple[list[tuple[Lot, int]], list[Line]]:
         """Each tenant's first awake lots, with how many VMs to read, and an empty Line where more lots follow."""
-        if not fleet.gained and not self._awake:
+        # A round is finished before the next begins, so a stream of gains cannot keep the later lots from being read.
+        if fleet.gained and (not self._stirred or fleet is not self._round_fleet):
+            self._begin_round(fleet)
+        if not self._awake and not self._stirred:
             return [], []
-        gains = _Gains(fleet) if fleet.gained else None
-        awake: dict[str, list[Lot]] = defaultdict(list)
+        chosen: list[Lot] = []
         unread: dict[str, Line] = {}
-        candidates = self.lots.values() if gains else [self.lots[lot_id] for lot_id in self._awake]
-        for lot in sorted(candidates, key=lambda lot: lot.head_rank):
-            if lot.tenant in unread or not (lot.id in self._awake or (gains and gains.lift(self.blockers[lot.id]))):
-                continue
-            if len(awake[lot.tenant]) == LOTS_PER_TENANT:
+        counts: dict[str, int] = defaultdict(int)
+        gang_budget = batch
+        for lot in self._in_order(fleet, unread):
+            if counts[lot.tenant] == LOTS_PER_TENANT or (lot.gang and gang_budget <= 0 and counts[lot.tenant]):
                 unread[lot.tenant] = Line(lot.tenant, [], lot.head_rank)
             else:
-                awake[lot.tenant].append(lot)
+                chosen.append(lot)
+                counts[lot.tenant] += 1
+                gang_budget -= lot.size * lot.gang
                 self._wake(lot.id)
-        if not unread:
-            fleet.gained.clear()
+        share = max(2, batch // max(1, len(chosen)))
+        return [(lot, lot.size if lot.gang else share) for lot in chosen], list(unread.values())
 
-        lots = [lot for tenant_lots in awake.values() for lot in tenant_lots]
-        share = max(2, batch // max(1, len(lots)))
-        wanted, gang_budget, left_out = [], batch, []
-        for lot in lots:
-            if not lot.gang:
-                wanted.append((lot, share))
-            elif gang_budget > 0 or lot is awake[lot.tenant][0]:
-                wanted.append((lot, lot.size))
-                gang_budget -= lot.size
+    def _begin_round(self, fleet: Fleet) -> None:
+        self._gained, self._opened = fleet.take_gains()
+        self._round_fleet = fleet
+        gains = _Gains(fleet, self._gained, self._opened)
+        self._stirred = set().union(*(lots for bucket, lots in self._buckets.items() if gains.reach(*bucket)))
+
+    def _in_order(self, fleet: Fleet, passed_over: Mapping[str, Line]) -> Iterator[Lot]:
+        gains = _Gains(fleet, self._gained | fleet.gained, self._opened | fleet.opened) if self._stirred else None
+        for lot in sorted((self.lots[lot_id] for lot_id in self._awake | self._stirred), key=lambda lot: lot.head_rank):
+            if lot.tenant in passed_over:
+                continue
+            if lot.id in self._awake or (gains and gains.lift(self.blockers[lot.id])):
+                yield lot
             else:
-                left_out.append(Line(lot.tenant, [], lot.head_rank))
-        return wanted, [*unread.values(), *left_out]
+                self._stirred.discard(lot.id)

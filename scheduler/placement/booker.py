@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from scheduler.models.units import format_size
 from scheduler.models.views import Work
 from scheduler.placement.chooser import Chooser
 from scheduler.placement.diagnosis import Blocker, diagnose
-from scheduler.placement.ranking import RULED_OUT, Mask, best_row
+from scheduler.placement.ranking import MISSED_PREFERENCE, RULED_OUT, Mask, best_row
 from scheduler.placement.sets import Members, Sets, roomy_domains
 from scheduler.placement.tenants import charge
 from scheduler.placement.view import View
@@ -43,7 +44,8 @@ class Booker:
             size = format_size(self._new_disk_mib(shape))
             text = f"any host with room is on a storage pool with less than {size} free, or its room is held"
             return replace(blocker, code="pool_full", text=text)
-        return blocker
+        hold = self.view.holds.get(request.lot_id())
+        return replace(blocker, minds_holds=False) if hold else blocker
 
     def _new_disk_mib(self, shape: Shape) -> int:
         """What the VM would take of a shared pool. One that is tied to a pool has its disk there already."""
@@ -85,7 +87,7 @@ class Booker:
         need = self.fleet.vector(shape.need)
         assert need is not None
         (self.fleet.book if sign > 0 else self.fleet.unbook)(row, need)
-        charge(self.view.tenant(request.tenant), shape.need, sign)
+        charge(self.view.tenant(request.tenant), shape.need, sign, recovering=request.rank.recovering)
         if self.view.pools and (pool := self.view.pools.get(str(self.fleet.hosts[row].labels.get(POOL_TRAIT)))):
             pool.used_mib += sign * self._new_disk_mib(shape)
         if shape.set_rules:
@@ -104,25 +106,43 @@ class Booker:
         if avoid is not None:
             standings[avoid] = RULED_OUT
         usable = (standings < RULED_OUT) & fleet.labelled(rule.by)
-        if usable.any():
-            companions = self._read_members[rule.set_id(request.tenant)]
-            fits = np.where(fleet.open & fleet.matching(shape.require), math.inf, 0.0)
-            free = fleet.unheld()
-            for resource, amount in total_need(companions):
-                if resource in fleet.total:
-                    fits = np.minimum(fits, free[fleet.resources.index(resource)] * len(companions) // amount)
-            if sets[0][0].kind == "apart" and not sets[0][0].soft:
-                fits = np.minimum(fits, 1)
-            # One that comes alone gives no hint of how many will follow.
-            wanted = len(companions) if len(companions) > 1 else math.inf
-            standings[~roomy_domains(fleet, rule.by, usable, fits, wanted)] = RULED_OUT
+        if not usable.any():
+            return best_row(standings)
+        companions = self.companions(request)
+        fits = np.where(fleet.open & fleet.matching(shape.require), math.inf, 0.0)
+        free = fleet.unheld()
+        for resource, amount in total_need(companions):
+            if resource in fleet.total:
+                fits = np.minimum(fits, free[fleet.resources.index(resource)] * len(companions) // amount)
+        if sets[0][0].kind == "apart" and not sets[0][0].soft:
+            fits = np.minimum(fits, 1)
+        # One that comes alone gives no hint of how many will follow, so it takes the roomiest of the hosts it likes.
+        wanted = len(companions) if len(companions) > 1 else math.inf
+        liked = usable & (standings < (standings.min(where=usable, initial=RULED_OUT) | MISSED_PREFERENCE - 1))
+        for hosts in (liked & fleet.plain_for(need), liked, usable):
+            if hosts.any():
+                roomy, has_room = roomy_domains(fleet, rule.by, hosts, fits, wanted)
+                if has_room or wanted == math.inf:
+                    break
+        standings[~roomy] = RULED_OUT
         return best_row(standings)
 
+    def begins_set(self, request: Request) -> bool:
+        """Whether the VM would be the first of a hard `together` set to be placed."""
+        return request.hard_together_set() is not None and not self.sets_of(request)[-1][1].counts
+
+    def companions(self, request: Request) -> list[Request]:
+        """The known members of the VM's `together` set, itself included. Recoveries count only each other."""
+        key = request.shape.set_ids(request.tenant)[-1], request.rank.recovering, request.gang
+        return self._known_members.get(key) or [request]
+
     @cached_property
-    def _read_members(self) -> dict[str, list[Request]]:
-        """The members of each set that this pass has read."""
+    def _known_members(self) -> dict[tuple[str, bool, str | None], list[Request]]:
+        read = (request for line in self._work.lines for request in line.requests)
         members = defaultdict(list)
-        for request in (request for line in self._work.lines for request in line.requests):
-            for set_id in request.shape.set_ids(request.tenant):
-                members[set_id].append(request)
-        return members
+        for request in {request.id: request for request in chain(self._work.companions, read)}.values():
+            if request.shape.set_rules and request.shape.set_rules[-1].kind == "together":
+                members[request.shape.set_ids(request.tenant)[-1], request.rank.recovering, request.gang].append(
+                    request
+                )
+        return {key: sorted(requests, key=lambda request: request.rank) for key, requests in members.items()}

@@ -44,8 +44,8 @@ def capacity(view: View, shape: Shape | None, require: Selector = ()) -> Capacit
     }
     if view.pools and DISK in resources:
         resources[DISK] = _disk_with_pools_once(view, alive, free, stranded, np.flatnonzero(fleet.open & matching))
-        if shape and (need := fleet.vector(shape.need)) and (mib := dict(shape.need).get(DISK)):
-            fits = _fits_within_pools(view, _how_many(free, need), np.flatnonzero(fleet.open & matching), mib)
+        if shape and (vector := fleet.vector(shape.need)) and (mib := dict(shape.need).get(DISK)):
+            fits = _fits_within_pools(view, _how_many(free, vector), np.flatnonzero(fleet.open & matching), mib)
     size = dict(shape.need) if shape else None
     return Capacity(int(matching.sum()), free.shape[1], resources, size, fits if shape else None)
 

@@ -31,11 +31,15 @@ from scheduler.placement.tenants import exceeded_quota
 class Blocker:
     code: str
     text: str
-    # An open host that gains, matches `require` and then has `amounts` free (or in all, if `by_size`) wakes the lot.
+    # The lot is woken by a host that gains room, matches `require` but not `outside`, and then has `amounts` free:
     amounts: Amounts = ()
-    by_size: bool = False
     require: Selector = ()
-    # So does one of these sets, if it loses a member.
+    outside: Selector = ()
+    # not counting held room; or only by a host that opens and has that much in all; and only if the fleet has `total`.
+    minds_holds: bool = False
+    by_size: bool = False
+    total: Amounts = ()
+    # It is also woken when one of these sets loses a member.
     set_ids: tuple[str, ...] = ()
     # Over quota, hosts do not matter: `amounts` and `vms` are what the quota has to allow.
     vms: int = 0
@@ -45,12 +49,13 @@ class Blocker:
         return f"{self.code}: {self.text}"
 
 
-def quota_blocker(tenant: Tenant, need: Amounts, vms: int = 1) -> Blocker | None:
-    resource = exceeded_quota(tenant, need, vms)
+def quota_blocker(tenant: Tenant, need: Amounts, vms: int = 1, *, recovering: bool = False) -> Blocker | None:
+    resource = exceeded_quota(tenant, need, vms, recovering=recovering)
     if resource is None:
         return None
     quota = f"{tenant.quota[VMS]} VMs" if resource == VMS else format_amount(resource, tenant.quota[resource])
-    text = f"tenant {tenant.name} would pass its quota of {quota}; raise the quota or delete a VM"
+    counting = ", counting its VMs that await recovery" if tenant.recovering and not recovering else ""
+    text = f"tenant {tenant.name} would pass its quota of {quota}{counting}; raise the quota or delete a VM"
     return Blocker("over_quota", text, need, vms=vms)
 
 
@@ -77,13 +82,17 @@ def diagnose(fleet: Fleet, tenant: str, shape: Shape, sets: Sequence[tuple[SetRu
     """For a VM that is within its quota and for which the chooser found no host."""
     if not fleet.open.any():
         return Blocker(
-            "no_hosts", "no host is alive, ready and uncordoned; add one with `berth apply` or `berth host import`"
+            "no_hosts",
+            "no host is alive, ready and uncordoned; add one with `berth apply` or `berth host import`",
+            by_size=True,
         )
     labels = [describe_selector(shape.require)] if shape.require else []
     labels += [f"the label {key}" for key in dict.fromkeys(shape.needed_keys()) if key != BY_HOST]
     hosts, require = eligible(fleet, shape), shape.require
     if not hosts.any():
-        return Blocker("no_match", f"no available host has {' and '.join(labels)}; check the labels", require=require)
+        return Blocker(
+            "no_match", f"no available host has {' and '.join(labels)}; check the labels", require=require, by_size=True
+        )
 
     no_host = f"no available host with {' and '.join(labels)}" if labels else "no available host"
     if lacking := _lacking(fleet, fleet.capacity, hosts, shape.need):
@@ -98,12 +107,18 @@ def diagnose(fleet: Fleet, tenant: str, shape: Shape, sets: Sequence[tuple[SetRu
     allowed = {rule: hosts & members.allows(rule) for rule, members in sets if not rule.soft}
     for mask in allowed.values():
         hosts &= mask
+    outside: Selector = ()
+    for rule, members in sets:
+        if members.counts and not rule.soft and rule.kind == "apart":
+            outside = ((rule.by, tuple(members.counts)),)
+        elif members.counts and not rule.soft:
+            require += ((rule.by, members.home_values()),)
     if not hosts.any():
         broken = [rule for rule, mask in allowed.items() if not mask.any()][:1] or list(allowed)
         text = f"{no_host} has room and keeps the rule {' and '.join(map(describe_rule, broken))}"
-        return Blocker(broken[0].kind, text, shape.need, require=require, set_ids=set_ids)
+        return Blocker(broken[0].kind, text, shape.need, require, outside, set_ids=set_ids)
     text = "any room that would suit it is held for a VM that has waited longer; see `berth status`"
-    return Blocker("held", text, shape.need, require=require, set_ids=set_ids)
+    return Blocker("held", text, shape.need, require, outside, minds_holds=True, set_ids=set_ids)
 
 
 def shortfall(fleet: Fleet, need: Amounts) -> Floats:

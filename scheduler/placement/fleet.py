@@ -8,7 +8,7 @@ from operator import add, gt, sub
 
 import numpy as np
 
-from scheduler.models.shapes import BY_HOST, CPU, MEMORY, Amounts, Selector, label_values
+from scheduler.models.shapes import BY_HOST, CPU, DISK, MEMORY, Amounts, Selector, label_values
 from scheduler.models.views import HostView
 from scheduler.placement.ranking import Floats, Ints, Mask
 from scheduler.placement.rooms import HostKind, Rooms, Vector
@@ -47,8 +47,9 @@ class Fleet:
         # Whether a host takes VMs at all.
         self.open: Mask = np.array(self._open, bool)
         self.held: dict[int, Vector] = {}
-        # Rows that have become more able to take VMs since the backlog last looked.
+        # Rows that have become more able to take VMs since the backlog last looked, and those that took none before.
         self.gained = set(range(len(self.hosts)))
+        self.opened = set(self.gained)
         self._domains: dict[str, dict[str, Ints]] = {}
         self._domain_tables: dict[str, tuple[Ints, Ints]] = {}
         self._labelled: dict[str, Mask] = {}
@@ -109,11 +110,17 @@ class Fleet:
         if (free, is_open, doubtful) != (self._free[row], self._open[row], self._kinds[row].doubtful):
             if is_open and (not self._open[row] or any(map(gt, free, self._free[row]))):
                 self.gained.add(row)
+            if is_open and not self._open[row]:
+                self.opened.add(row)
             self.free[:, row] = self._free[row] = free
             self.open[row] = self._open[row] = is_open
             self._kinds[row] = self._kinds[row]._replace(doubtful=doubtful)
             self._rehouse(row)
         return True
+
+    def take_gains(self) -> tuple[set[int], set[int]]:
+        taken, self.gained, self.opened = (self.gained, self.opened), set(), set()
+        return taken
 
     def book(self, row: int, need: Vector) -> None:
         self.free[:, row] = self._free[row] = tuple(map(sub, self._free[row], need))
@@ -152,6 +159,14 @@ class Fleet:
         for resource, amount in need:
             enough &= resource in self.total and amounts[self.resources.index(resource)] >= amount
         return enough
+
+    def has_in_all(self, need: Amounts) -> bool:
+        return bool(self.covers(self.free.sum(axis=1, where=self.open, keepdims=True), need)[0])
+
+    def plain_for(self, need: Vector) -> Mask:
+        """The hosts that offer no special resource, such as a GPU, that the VM does not use."""
+        unwanted = [r for r, name in enumerate(self.resources) if r > 1 and name != DISK and not need[r]]
+        return np.asarray(~self.capacity[unwanted].any(axis=0))
 
     def domains(self, key: str) -> dict[str, Ints]:
         """The rows under each value of a label."""

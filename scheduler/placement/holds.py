@@ -73,7 +73,7 @@ def _could_take(view: View, lot: Lot, sets: Sets) -> Mask:
     for rule, members in sets.of(lot.tenant, shape):
         if not rule.soft:
             hosts &= members.allows(rule)
-    return hosts & (exceeded_quota(view.tenant(lot.tenant), shape.need) is None)
+    return hosts & (exceeded_quota(view.tenant(lot.tenant), shape.need, recovering=lot.head_rank.recovering) is None)
 
 
 def _is_large(need: Amounts, view: View) -> bool:

@@ -29,11 +29,6 @@ Placed = tuple[Vm, Request]
 BUSY = "busy"
 
 
-def hard_together_set(request: Request) -> str | None:
-    rules = (rule for rule in request.shape.set_rules if rule.kind == "together" and not rule.soft)
-    return next((rule.set_id(request.tenant) for rule in rules), None)
-
-
 def _is_live(vm: Vm) -> bool:
     return vm.state is VmState.RUNNING
 
@@ -97,7 +92,7 @@ class MovePlanner:
 
     def _plan_vm(self, vm: Vm, request: Request, given_up: Mapping[str, str]) -> list[Move]:
         outcome = self._book([(vm, request)], given_up)
-        companions = self._members.get(hard_together_set(request) or "", ())
+        companions = self._members.get(request.hard_together_set() or "", ())
         # It may stay with its set without leaving their rack. Otherwise the whole set moves.
         if isinstance(outcome, str) and len(companions) > 1 and not _obstacle(self._view, vm) and vm.id not in given_up:
             outcome = self._book(companions, given_up)

@@ -1,5 +1,6 @@
 """One pass, as a function: from a view and the front of the queues to a plan, which it books in the view."""
 
+import math
 from collections.abc import Iterator
 
 from scheduler.models.shapes import Request
@@ -19,33 +20,48 @@ class Planner:
         self._plan = Plan(more=work.more)
         # By lot. Room only shrinks during a pass, so a lot that is blocked stays blocked.
         self.blockers: dict[str, Blocker] = {}
+        self._had_turn: set[str] = set()
         total = view.fleet.total
         self._turns = Turns(work.lines, lambda tenant: weighted_share(view.tenant(tenant), total), self.blockers)
         self._remaining = iter(self._turns)
 
-    def parts(self, size: int) -> Iterator[Plan]:
+    def parts(self, size: float) -> Iterator[Plan]:
         """Hands out the steps `size` at a time, as they are made. `plan` then gives the rest."""
         for line, request in self._remaining:
             if line.gang:
                 self._plan_gang(line)
             else:
-                self._plan_vm(request)
-            if len(self._plan.steps) == size:
+                self._plan_turn(request)
+            if len(self._plan.steps) >= size:
                 steps, self._plan.steps = self._plan.steps, []
                 yield Plan(steps)
 
     def plan(self) -> Plan:
-        list(self.parts(-1))
+        list(self.parts(math.inf))
         self._plan.more |= self._turns.cut_short
         self._plan.reasons = {lot: blocker.reason for lot, blocker in self.blockers.items()}
         return self._plan
+
+    def _plan_turn(self, request: Request) -> None:
+        """The rest of a `together` set follows its first member at once, before others take the room it chose."""
+        if not request.shape.set_rules:
+            self._plan_vm(request)
+        elif request.id not in self._had_turn:
+            begins_set = self.booker.begins_set(request)
+            self._plan_vm(request)
+            if begins_set and not self.booker.begins_set(request):
+                for companion in self.booker.companions(request):
+                    if companion.id != request.id and companion.id not in self._had_turn:
+                        self._plan_vm(companion)
+                        self._had_turn.add(companion.id)
+            self._had_turn.add(request.id)
 
     def _plan_vm(self, request: Request) -> None:
         view, booker, need = self._view, self.booker, request.shape.need
         if not request.lot and not request.rank.recovering and view.learn(need):
             self._plan.mix = view.mix.published
         if not (self.blockers and request.lot_id() in self.blockers):
-            blocker = quota_blocker(view.tenant(request.tenant), need)
+            blocker = quota_blocker(view.tenant(request.tenant), need, recovering=request.rank.recovering)
             row = None if blocker else booker.choose_minding_holds(request)
             if row is not None:
                 booker.book(request, row)

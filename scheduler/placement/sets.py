@@ -40,13 +40,13 @@ class Members:
             self._by_row = by_row
         return by_row
 
-    def _home_values(self) -> tuple[str, ...]:
+    def home_values(self) -> tuple[str, ...]:
         most = max(self.counts.values())
         return tuple([value for value, count in self.counts.items() if count == most])
 
     def home(self) -> Mask:
         """The hosts that are where most members are."""
-        return self._fleet.matching(((self._by, self._home_values()),))
+        return self._fleet.matching(((self._by, self.home_values()),))
 
     def allows(self, rule: SetRule) -> Mask:
         """Which hosts keep the rule."""
@@ -70,7 +70,7 @@ class Members:
                 standings[self._fleet.rows_in(self._by, value)] = RULED_OUT
 
     def _draw_home(self, rule: SetRule, standings: Ints) -> None:
-        homes = [self._fleet.rows_in(self._by, value) for value in self._home_values()]
+        homes = [self._fleet.rows_in(self._by, value) for value in self.home_values()]
         kept = [standings[rows] for rows in homes]
         standings += CROWDED * MOST_CROWDING if rule.soft else RULED_OUT
         for rows, before in zip(homes, kept, strict=True):
@@ -107,16 +107,18 @@ class Sets:
         return self._members[set_id]
 
 
-def roomy_domains(fleet: Fleet, by: str, usable: Mask, fits: Floats, wanted: float) -> Mask:
+def roomy_domains(fleet: Fleet, by: str, usable: Mask, fits: Floats, wanted: float) -> tuple[Mask, bool]:
     """Where a `together` set should begin: in a domain with room for all `wanted` members, else in the roomiest.
 
     `fits` is how many members each host could take, and `usable` says where the first one may go.
+    Also returns whether there is room for all.
     """
     if by == BY_HOST:
-        return usable & (fits >= min(wanted, fits[usable].max()))
+        most = fits[usable].max()
+        return usable & (fits >= min(wanted, most)), bool(most >= wanted)
     rows, domain_of = fleet.domain_table(by)
     room = np.bincount(domain_of, fits[rows])
     room[np.bincount(domain_of, usable[rows]) == 0] = -1
     roomy = np.zeros(len(fleet), bool)
     roomy[rows[room[domain_of] >= min(wanted, room.max())]] = True
-    return usable & roomy
+    return usable & roomy, bool(room.max() >= wanted)

@@ -6,17 +6,27 @@ from scheduler.models.records import Tenant
 from scheduler.models.shapes import VMS, Amounts
 
 
-def exceeded_quota(tenant: Tenant, need: Amounts, vms: int = 1) -> str | None:
-    """The first resource in which `vms` VMs that need this much in all would take the tenant past its quota."""
+def exceeded_quota(tenant: Tenant, need: Amounts, vms: int = 1, *, recovering: bool = False) -> str | None:
+    """The first resource in which `vms` VMs that need this much in all would take the tenant past its quota.
+
+    New work must leave room for the tenant's VMs that await recovery.
+    """
     if tenant.quota:
         for resource, amount in (*need, (VMS, vms)):
-            if resource in tenant.quota and tenant.used.get(resource, 0) + amount > tenant.quota[resource]:
+            promised = 0 if recovering else tenant.recovering.get(resource, 0)
+            if resource in tenant.quota and tenant.used.get(resource, 0) + promised + amount > tenant.quota[resource]:
                 return resource
     return None
 
 
-def charge(tenant: Tenant, need: Amounts, sign: int) -> None:
-    used = tenant.used
+def charge(tenant: Tenant, need: Amounts, sign: int, *, recovering: bool = False) -> None:
+    if recovering:
+        _add(tenant.recovering, need, -sign)
+        tenant.recovering = {resource: amount for resource, amount in tenant.recovering.items() if amount}
+    _add(tenant.used, need, sign)
+
+
+def _add(used: dict[str, int], need: Amounts, sign: int) -> None:
     for resource, amount in need:
         used[resource] = used.get(resource, 0) + sign * amount
     used[VMS] = used.get(VMS, 0) + sign

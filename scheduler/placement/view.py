@@ -65,7 +65,6 @@ class View:
             self.guard, self.policy, self._chooser = changes.guard, policy, None
         self._apply_hosts(changes)
         self.backlog.update(changes.lots)
-        self.backlog.forget_unstored()
         self._apply_tenants(changes)
         if any(self._gains_space(name, pool) for name, pool in changes.pools.items()):
             self.backlog.wake_where(lambda blocker: blocker.code in ("pool_full", "gang"))
@@ -105,7 +104,11 @@ class View:
             if (
                 old
                 and old.quota
-                and (old.quota != new.quota or any(new.used.get(r, 0) < n for r, n in old.used.items()))
+                and (
+                    old.quota != new.quota
+                    or old.recovering != new.recovering
+                    or any(new.used.get(r, 0) < n for r, n in old.used.items())
+                )
             ):
                 eased[name] = new
         if eased:

@@ -66,8 +66,8 @@ def lose(
         elif fate is Fate.STAY:
             loss.stopped.append(vm)
         else:
-            released.append(request)
-            charge(view.tenant(vm.tenant), request.shape.need, -1)
+            released.append((request, fate is Fate.RECOVER))
+            charge(view.tenant(vm.tenant), request.shape.need, -1, recovering=fate is Fate.RECOVER)
             for _, members in sets.of(vm.tenant, request.shape):
                 members.count(fleet.row_of[vm.host], -1)
             if fate is Fate.DETACH:
@@ -80,8 +80,8 @@ def lose(
     _recover(view, recovering, counts, loss)
     for name in hosts:
         fleet.update(view.hosts[name])
-    for request in released:
-        charge(view.tenant(request.tenant), request.shape.need, 1)
+    for request, was_recovering in released:
+        charge(view.tenant(request.tenant), request.shape.need, 1, recovering=was_recovering)
     return loss
 
 

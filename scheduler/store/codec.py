@@ -286,7 +286,9 @@ def decode_host(name: str, fields: Fields, vms: int, heartbeat_ms: str | None, *
 
 
 def decode_tenant(name: str, fields: Fields) -> Tenant:
-    return Tenant(name, float(fields.get("weight", 1)), prefixed(fields, "quota:"), prefixed(fields, "used:"))
+    return Tenant(
+        name, float(fields.get("weight", 1)), *(prefixed(fields, kind) for kind in ("quota:", "used:", "recovering:"))
+    )
 
 
 def decode_lot(lot_id: str, row: Sequence[Any]) -> Lot:

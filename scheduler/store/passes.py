@@ -57,6 +57,14 @@ class PassStore:
         reply = self._connection.run("read_lots", [(lot.id, count) for lot, count in wanted])
         return _decode_work(reply, {lot.id: lot for lot, _ in wanted})
 
+    def read_members(self, set_ids: Sequence[str]) -> Work:
+        """The pending VMs of the sets, as `companions`."""
+        reply = self._connection.run("read_members", set_ids)
+        work = _decode_work(reply | {"lines": []}, None)
+        for lot, row in reply["lines"]:
+            work.companions.append(codec.decode_request(codec.member_vm(row[0]).partition("/")[0], lot or None, row))
+        return work
+
     def read_sets(self, set_ids: Iterable[str]) -> dict[str, SetCounts]:
         sets = {}
         for batch in chunks(list(set_ids), PAGE):
@@ -127,7 +135,7 @@ def _add_entries(changes: Changes, feed: Mapping[str, Any]) -> None:
 
 
 def _decode_work(reply: Mapping[str, Any], lots: Mapping[str, Lot] | None) -> Work:
-    work = Work(more=reply.get("more", False), awaited=reply["waiters"])
+    work = Work(more=reply.get("more", False), awaited=reply["waiters"], set_sizes=reply["set_sizes"])
     for owner, rows, next_member, next_score in reply["lines"]:
         next_rank: Rank | None = codec.decode_rank(next_member, next_score) if next_member else None
         lot = lots[owner] if lots else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import orjson
 
 from scheduler.models import limits, queues
-from scheduler.models.shapes import RECOVERY_URGENCY
+from scheduler.models.shapes import GANG_PREFIX, RECOVERY_URGENCY
 from scheduler.models.states import MASS_FAILURE_HOSTS, TRANSITIONS, Storage, fate_on_dead_host
 from scheduler.store import codec, keys
 
@@ -33,6 +33,7 @@ _CONSTANTS = {
     "guest_fields": codec.GUEST_FIELDS,
     "io_queue": queues.IO,
     "tend_task": queues.TEND_TASK,
+    "gang_prefix": GANG_PREFIX,
     "log_entries": limits.LOG_ENTRIES,
     "recovery_urgency": RECOVERY_URGENCY,
     "placement_queue": queues.PLACEMENT,

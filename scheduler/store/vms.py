@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import blake2b
 from itertools import chain, islice
 from typing import Any
 
@@ -9,7 +10,7 @@ import orjson
 
 from scheduler.models.errors import ConflictError, NoCapacityError, OverQuotaError, vm_not_found
 from scheduler.models.records import LogEntry, Vm
-from scheduler.models.shapes import Rank, Request
+from scheduler.models.shapes import GANG_PREFIX, Rank, Request
 from scheduler.models.specs import HostSpec, TenantSpec, VmSpec
 from scheduler.models.states import VmState
 from scheduler.store import codec, keys
@@ -50,12 +51,18 @@ def no_quota_to_grow(name: str, resource: str) -> OverQuotaError:
     return OverQuotaError(f"VM {name!r} cannot grow: its tenant would pass its {resource.removesuffix('_mib')} quota")
 
 
-def _submit_call(vms: Sequence[Stored], **args: object) -> Call:
+def _request_key(request_id: str, action: str, vm_ids: Iterable[str]) -> str:
+    """A caller may use one id, such as an order number, for different requests."""
+    return blake2b("\n".join([request_id, action, *vm_ids]).encode(), digest_size=12).hexdigest()
+
+
+def _submit_call(vms: Sequence[Stored], request: str, *, gang: bool = False, **args: object) -> Call:
+    ids = [vm_id for vm_id, _ in vms]
+    key = _request_key(request, "submit", ids)
+    args |= {"request": key, "gang": gang and GANG_PREFIX + key}
     numbers: dict[tuple[tuple[str, str], ...], int] = {}
     spec_of = [numbers.setdefault(tuple(fields.items()), len(numbers)) for _, fields in vms]
-    return Call(
-        "submit", {**args, "ids": [vm_id for vm_id, _ in vms], "specs": list(map(dict, numbers)), "spec_of": spec_of}
-    )
+    return Call("submit", {**args, "ids": ids, "specs": list(map(dict, numbers)), "spec_of": spec_of})
 
 
 def _raise_refusal(vms: Sequence[Stored], reply: Mapping[str, Any]) -> None:
@@ -64,6 +71,10 @@ def _raise_refusal(vms: Sequence[Stored], reply: Mapping[str, Any]) -> None:
             raise conflict(vms[index][0], field)
         case "deleting", int(index):
             raise ConflictError(f"the VM {vms[index][0]!r} is still being deleted; try again when it is gone")
+        case "other_gang", int(index):
+            raise ConflictError(
+                f"the VM {vms[index][0]!r} is waiting already, so it cannot join a new gang; delete it first"
+            )
         case "set_label", [index, kind, label]:
             raise set_label_conflict(vms[index][0], kind, label)
 
@@ -102,7 +113,7 @@ class VmStore:
 
     def submit(self, vms: Sequence[Stored], request_id: str, *, waiter: str | None, gang: bool) -> list[dict[str, Any]]:
         """Stores the new VMs, all or none. Returns the fields of each, with `awaited` if the waiter will hear of it."""
-        call = _submit_call(vms, request=request_id, waiter=waiter or False, gang=gang and f"gang-{request_id}")
+        call = _submit_call(vms, request=request_id, waiter=waiter or False, gang=gang)
         [reply] = self._connection.exchange(call)
         _raise_refusal(vms, reply)
         return _submitted(vms, reply)
@@ -187,7 +198,8 @@ class VmStore:
 
     def change(self, script: str, vm_id: str, request_id: str, **args: object) -> Vm | None:
         """Runs stop, start, reboot, rebuild or delete, once for each request id. Returns the VM, if it still exists."""
-        return changed_vm(script, vm_id, self._connection.run(script, {"id": vm_id, "request": request_id, **args}))
+        args |= {"id": vm_id, "request": _request_key(request_id, script, [vm_id])}
+        return changed_vm(script, vm_id, self._connection.run(script, args))
 
     def update(
         self,

@@ -91,6 +91,8 @@ MALFORMED = [
         json.dumps(envelope(**headers))
         for headers in ({"task": ["a"]}, {"id": None}, {"task": "no.such"}, {"eta": "SECRET"})
     ),
+    *(json.dumps(envelope(id=task_id)) for task_id in ("", "\ud800")),
+    json.dumps(envelope(task="berth.schedule_vm")).replace('"routing_key": "berth"', '"routing_key": null'),
     json.dumps(envelope(properties={})),
     json.dumps(envelope(id="1") | {"body": "%%%a"}),
     json.dumps(envelope(id="2") | {"headers": 5}),
@@ -171,6 +173,8 @@ def test_a_service_with_its_own_celery_app_shares_the_redis_and_nobody_loses_a_t
         assert stack.raw.llen("celery") == 20
         celery_process(processes, "-A", "service", "worker", "-c", "2", cwd=tmp_path, URL=stack.url)
         assert [result.get(60) for result in own] == [["h", True]] * 20
+        first = app.signature("berth.schedule_vm", kwargs=vm("first"), queue="berth")
+        assert (first | app.signature("order", ["chained"], immutable=True))().get(60) == ["h", True]
         assert len(app.control.ping(timeout=2)) == 1
     assert stack.raw.zrem("unacked_index", "long-task") == 1
 

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from scheduler.control import placer
+from scheduler.placement import backlog
 from tests.support import host, vm, wait_until
 
 
@@ -129,3 +130,21 @@ def test_holds_are_few_and_never_for_a_vm_that_room_would_not_help(rig, berth):
     berth.schedule_many([vm(f"large{n}", 8, 2 + n) for n in range(5)])
     wait_until(lambda: rig.tick() or len(berth.status().holds) > 1)
     assert {hold.vm for hold in berth.status().holds} == {"default/large0", "default/large1"}
+
+
+@pytest.mark.parametrize("kind", ["apart", "together", "gang"])
+def test_more_blocked_lots_than_a_pass_reads_block_nobody_and_let_the_placer_rest(rig, berth, kind):
+    berth.add_hosts([host("a", 1000, 1000), host("b", 1000, 1000)])
+    berth.schedule(vm("unrelated"))
+    for number in range(3 * backlog.LOTS_PER_TENANT):
+        if kind == "gang":
+            berth.schedule_many([vm(f"g{number}-{n}", 501) for n in range(3)], gang=True)
+        elif kind == "apart":
+            berth.schedule_many([vm(f"s{number}-{n}", apart={"set": f"s{number}"}) for n in range(3)])
+        else:
+            for name in "ab":
+                berth.schedule(vm(f"{name}{number}", require={"host": name}, together={"set": f"s{number}"}))
+    berth.delete("unrelated")
+    berth.schedule(vm("next"), wait=False)
+    assert not all(rig.placer.run_pass().more for _ in range(10))
+    assert berth.get("next").host

@@ -26,6 +26,7 @@ class ModelVm:
     apart: bool
     stopped: bool = False
     host: str | None = None
+    recovering: bool = False
 
     def spec(self, name):
         return vm(
@@ -66,6 +67,10 @@ class Operations(RuleBasedStateMachine):
     def cpu_used(self):
         return sum(model.cpu for model in self.vms.values() if model.host)
 
+    def over_quota(self, model):
+        promised = 0 if model.recovering else sum(other.cpu for other in self.vms.values() if other.recovering)
+        return self.cpu_used() + promised + model.cpu > self.quota
+
     def eligible(self, model):
         return [
             name for name, h in self.hosts.items() if not h.dead and not h.cordoned and model.rack in (None, h.rack)
@@ -80,7 +85,7 @@ class Operations(RuleBasedStateMachine):
             and cpu >= model.cpu
             and gib >= model.gib
             and apart
-            and self.cpu_used() + model.cpu <= self.quota
+            and not self.over_quota(model)
         )
 
     @initialize()
@@ -108,7 +113,7 @@ class Operations(RuleBasedStateMachine):
         else:
             self.hosts[name].dead = action == "fence"
             for model in there if action == "fence" else ():
-                model.host = None
+                model.host, model.recovering = None, not model.stopped
 
     @rule(
         vms=st.dictionaries(
@@ -132,6 +137,7 @@ class Operations(RuleBasedStateMachine):
             return
         getattr(self.berth, action)(name)
         self.vms[name].stopped = action == "stop"
+        self.vms[name].recovering &= action == "start"
         if action == "delete":
             del self.vms[name]
 
@@ -167,7 +173,7 @@ class Operations(RuleBasedStateMachine):
             assert cpu in (None, model.cpu) and gib in (None, model.gib)
             assert not any((not cpu or has(name)[0] >= cpu) and (not gib or has(name)[1] >= gib) for name in eligible)
         elif code == "over_quota":
-            assert self.cpu_used() + model.cpu > self.quota and f"quota of {self.quota} cpu" in reason
+            assert self.over_quota(model) and f"quota of {self.quota} cpu" in reason
         elif code == "no_hosts":
             assert all(h.dead or h.cordoned for h in self.hosts.values())
         else:
@@ -181,7 +187,7 @@ class Operations(RuleBasedStateMachine):
         for name, model in self.vms.items():
             if stored[name].host and not model.host:
                 assert not model.stopped and self.fits(model, stored[name].host)
-                model.host = stored[name].host
+                model.host, model.recovering = stored[name].host, False
         for name, model in self.vms.items():
             state = "stopped" if model.stopped else "scheduled" if model.host else "pending"
             assert (stored[name].state, stored[name].host, stored[name].cpu) == (state, model.host, model.cpu)

@@ -1,8 +1,11 @@
+import random
 from collections import Counter
 
 import pytest
 
+from scheduler.models.errors import ConflictError
 from scheduler.models.views import Plan
+from scheduler.store import keys
 from tests.support import host, vm
 
 
@@ -157,9 +160,47 @@ def test_the_commit_rechecks_every_hard_rule(rig, berth, racks, fields, target, 
 
 def test_the_commit_takes_back_a_gang_whose_last_member_is_refused(rig, berth):
     berth.add_hosts([host("h")])
-    berth.schedule_many([vm("a", 5), vm("b", 5)], gang=True, wait=False, request_id="r")
-    assert rig.store.passes.commit(Plan([("gang-r", [("default/a", "h"), ("default/b", "h")])]), "pack") == {
-        "NO_ROOM": 2
-    }
+    berth.schedule_many([vm("a", 5), vm("b", 5)], gang=True, wait=False)
+    lot = rig.raw.hget(keys.VM + "default/a", "lot")
+    assert rig.store.passes.commit(Plan([(lot, [("default/a", "h"), ("default/b", "h")])]), "pack") == {"NO_ROOM": 2}
     assert rig.store.passes.commit(Plan([("default/a", "h")]), "pack") == {"GONE": 1}
     assert berth.host("h").used["cpu"] == 0
+
+
+def test_together_sets_scattered_through_a_long_batch_are_not_stranded_on_a_half_empty_fleet(rig, berth):
+    chance = random.Random(1)
+    berth.add_hosts([host(f"h{n}", 64, 256, labels={"rack": f"r{n % 4}"}) for n in range(200)])
+    rules = [{"together": {"set": f"s{n // 4}"}, "tenant": f"t{n // 4 % 5}"} if n < 1200 else {} for n in range(3000)]
+    chance.shuffle(rules)
+    made = berth.schedule_many([vm(f"v{n}", chance.randint(1, 4), 2, **rule) for n, rule in enumerate(rules)])
+    assert all(found.host for found in made)
+    loss = berth.whatif("rack=r0", fenced=True)
+    berth.fence(*loss.hosts)
+    rig.deliver()
+    assert loss.survives
+    assert all(berth.get(found.name, found.tenant).host == found.host for found in loss.recovered)
+
+
+def test_the_first_member_of_a_together_set_keeps_its_preferences_and_off_gpu_hosts(berth):
+    berth.add_hosts(
+        [host("gpu", 99, 99, resources={"gpu": 1}), host("large", 64, 64), host("liked", labels={"rack": "a"})]
+    )
+    assert berth.schedule(vm("a", together={"set": "a"})).host == "large"
+    assert berth.schedule(vm("b", together={"set": "b"}, prefer={"rack": "a"})).host == "liked"
+
+
+def test_a_waiting_gang_cannot_be_sent_again_with_another_member(berth):
+    berth.schedule_many([vm("a"), vm("b")], gang=True)
+    with pytest.raises(ConflictError, match="cannot join a new gang"):
+        berth.schedule_many([vm("a"), vm("b"), vm("c")], gang=True)
+
+
+def test_new_work_cannot_take_the_quota_of_a_vm_that_awaits_recovery(rig, berth):
+    berth.apply({"hosts": [host("large"), host("small", 4)], "tenants": [{"name": "default", "quota": {"cpu": 8}}]})
+    berth.schedule_many([vm("prod", 8), vm("batch", 2)])
+    berth.fence("large")
+    rig.deliver()
+    assert "await recovery" in berth.get("batch").reason
+    berth.heartbeat("large")
+    rig.deliver()
+    assert rig.hosts_of() == {"batch": None, "prod": "large"}

@@ -49,6 +49,12 @@ def test_a_replayed_request_has_no_second_effect(berth):
     assert berth.get("a").state == "scheduled"
 
 
+def test_one_request_id_may_serve_different_requests(berth):
+    assert [berth.schedule(vm(name), request_id="order-7").state for name in "ab"] == ["pending"] * 2
+    berth.delete("a", request_id="order-7")
+    assert [found.name for found in berth.vms()] == ["b"]
+
+
 @pytest.mark.parametrize(
     "make_room",
     [

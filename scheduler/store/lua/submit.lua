@@ -3,7 +3,7 @@
 -- Args     request, waiter, gang (a lot id), check_only, ids, specs (the distinct sets of spec fields),
 --          spec_of (for each id, which of them, from 0)
 -- Returns  now, and known: {index, row} for each VM that this call did not create; row is false if it was deleted
--- Refuses  conflict {index, field}; deleting (index); set_label {index, kind, label}
+-- Refuses  conflict {index, field}; deleting, other_gang (index); set_label {index, kind, label}
 -- Replay   creates nothing, so a VM that was deleted since stays deleted
 --#include parse
 --#include queue
@@ -34,6 +34,9 @@ for index, vm_id in ipairs(args.ids) do
   end
 end
 if args.check_only or replayed then return cjson.encode({now = now, known = known}) end
+for _, item in ipairs(args.gang and #fresh > 0 and known or NONE) do
+  if not item[2][COLUMN.host] then return refuse('other_gang', item[1]) end
+end
 
 local first_arrival = new_arrival(#fresh)
 for number, index in ipairs(fresh) do

@@ -45,6 +45,7 @@ return change_once(function(vm)
   local requeued = vm.state == 'pending' and (resized or reranked)
   local gang = is_gang(vm.lot) and vm.lot
   if requeued then dequeue(vm) end
+  if vm.recovering then promise_quota(vm, -1) end
   if resized then
     put(vm, 'next_need', vm.booted and args.need)
     put(vm, 'need', vm.booted and larger_of_both(vm, more) or args.need)
@@ -57,5 +58,6 @@ return change_once(function(vm)
     charge(vm, host, 1)
     ring(host.name)
   end
+  if vm.recovering then promise_quota(vm, 1) end
   if requeued then enqueue(vm, gang) end
 end)

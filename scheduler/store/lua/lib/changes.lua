@@ -9,7 +9,7 @@ local function touch(entry)
   end
 end
 
--- For something that no longer exists, so that its entry is trimmed in time.
+-- For something that may no longer exist, so that its entry is trimmed in time.
 local function bury(entry)
   touch(entry)
   buried[entry] = true

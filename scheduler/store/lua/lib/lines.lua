@@ -1,10 +1,15 @@
 -- Reads the front of queues, with the counts of the sets that those VMs belong to.
 --#include parse
-local work = {lines = {}, sets = {}, waiters = false}
+local work = {lines = {}, sets = {}, set_sizes = {}, waiters = false}
 
 local function read_sets(vm)
   for _, rule in ipairs(rules_of(vm).sets) do
-    work.sets[rule.id] = work.sets[rule.id] or call('HGETALL', K.set .. rule.id)
+    if not work.sets[rule.id] then
+      work.sets[rule.id] = call('HGETALL', K.set .. rule.id)
+      if rule.kind == 'together' and #work.sets[rule.id] == 0 then
+        work.set_sizes[rule.id] = call('SCARD', K.members .. rule.id)
+      end
+    end
   end
 end
 

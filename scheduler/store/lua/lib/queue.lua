@@ -1,5 +1,6 @@
 -- Every pending VM is in one queue: its tenant's ready queue, or a lot.
 --#include changes
+--#include parse
 --#include wake
 --#include vm
 local changed_lots, ready_tenants = {}, {}
@@ -18,7 +19,7 @@ local function urgency(vm)
 end
 
 local function is_gang(lot)
-  return lot and string.sub(lot, 1, 5) == 'gang-'
+  return lot and string.sub(lot, 1, #C.gang_prefix) == C.gang_prefix
 end
 
 local function enqueue(vm, lot)
@@ -65,9 +66,25 @@ local function begin_wait(vm, lot, deadline_ms)
   enqueue(vm, lot)
 end
 
+-- Keeps quota for a VM from the death of its host until it is placed again. sign is 1 or -1.
+local function promise_quota(vm, sign)
+  local key = K.tenant .. vm.tenant
+  local function add(resource, amount)
+    local field = 'recovering:' .. resource
+    if call('HINCRBY', key, field, digits(sign * amount)) == 0 then call('HDEL', key, field) end
+  end
+  for resource, amount in pairs(need_of(vm)) do add(resource, amount) end
+  add('vms', 1)
+  bury('t:' .. vm.tenant)
+  wake_if_any_wait()
+end
+
 local function end_wait(vm)
   dequeue(vm)
-  if vm.recovering then put(vm, 'recovering', false) end
+  if vm.recovering then
+    promise_quota(vm, -1)
+    put(vm, 'recovering', false)
+  end
   if vm.expires then
     call('ZREM', K.deadlines, vm.id)
     put(vm, 'expires', false)

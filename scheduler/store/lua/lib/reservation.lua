@@ -34,6 +34,7 @@ local function recover(vm, event, disk)
   move(vm, stopping and 'stopped' or 'pending', stopping and 'detached' or event, 'from ' .. host_name)
   if not stopping then
     put(vm, 'recovering', '1')
+    promise_quota(vm, 1)
     begin_wait(vm)
   end
 end
