@@ -20,6 +20,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m bench.speed $(PEERS)
 	$(BIN)/python -m bench.placement
+	$(BIN)/python -m bench.hosts
 
 pins:
 	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate \

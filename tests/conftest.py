@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.simulated_hosts import SimulatedFleet
 from tests.support import ROOT, RedisServer, Rig, Stack
 from workers.server import find_program
 
@@ -79,3 +80,8 @@ def stack(_shared_stack):
         _shared_stack.raw.delete(key)
     yield _shared_stack
     assert _shared_stack.berth.check().violations == []
+
+
+@pytest.fixture
+def fleet(rig):
+    return SimulatedFleet(rig)

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from scheduler.store import keys
+from tests.support import host, vm
 
 FLEET = """
 hosts:
@@ -78,3 +79,15 @@ def test_an_error_is_one_line_on_standard_error(stack, line, status, message):
     [error] = done.stderr.splitlines()
     assert message in error
     assert done.stdout == ""
+
+
+def test_simulated_hosts_run_guests_and_are_drained_by_the_workers(stack):
+    driver = {"type": "simulated", "boot_time": 0.3}
+    stack.berth.apply({"hosts": [host("a", driver=driver)], "vms": [vm(f"v{n}") for n in range(5)]})
+    stack.berth.add_hosts([host("b", driver=driver)])
+    stack.berth.wait("v0", "running", timeout=30)
+    assert stack.run("host", "drain", "a").stdout.endswith("a is empty\n")
+    assert {(found.state, found.host) for found in stack.berth.vms()} == {("running", "b")}
+    assert "v1 stays: no_match" in stack.run("host", "drain", "b", status=1).stdout
+    stack.berth.uncordon("a")
+    assert stack.run("vm", "migrate", "v1").stdout == "v1 is running on a\n"
