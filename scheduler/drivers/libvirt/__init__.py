@@ -1,0 +1,1 @@
+"""Guests on libvirt and QEMU. Nothing is imported here, so that the settings can be read without libvirt."""
