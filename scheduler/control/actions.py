@@ -83,7 +83,7 @@ class Actions:
             failure.fresh_disk = fresh_disk
             self._driver.boot(order)
             self.booted.add(order.marks.token)
-            log.info("booted vm=%s", order.marks.vm_id)
+            log.debug("booted vm=%s", order.marks.vm_id)
         except DriverUnreachableError:
             raise
         except DriverError as error:
