@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -31,6 +32,18 @@ GuestKind = Literal["ticker", "poweroff", "panic", "obedient"]
 TICK = "."
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _AS_ROOT = os.geteuid() == 0
+# What the first daemon learned about QEMU, by file name. It saves each later one seconds.
+_probed: dict[str, bytes] = {}
+# Runs a daemon and reaps its orphans. libvirt waits until a dead QEMU is reaped, which a container's init does late.
+_REAPER = """
+import contextlib, ctypes, os, subprocess, sys
+PR_SET_CHILD_SUBREAPER = 36
+ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+print(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid, flush=True)
+with contextlib.suppress(ChildProcessError):
+    while True:
+        os.wait()
+"""
 
 
 def require_libvirt() -> None:
@@ -80,7 +93,13 @@ class LibvirtHost:
             self.pool_dir.symlink_to(shared_dir)
         self.uri = f"qemu+unix:///session?socket={home}/libvirt/libvirt-sock"
         self.settings = LibvirtSettings(uri=self.uri, pool_path=self.pool_dir, shared=shared_dir is not None)
-        self._daemon: subprocess.Popen[bytes] | None = None
+        self._daemon: psutil.Process | None = None
+        self._reapers: list[subprocess.Popen[bytes]] = []
+        self.probe_cache = home
+        for folder in (".cache", "libvirt", "qemu", "cache", "capabilities"):
+            self.probe_cache = _make_dir(self.probe_cache / folder)
+        for file_name, content in _probed.items():
+            (self.probe_cache / file_name).write_bytes(content)
         config = _make_dir(_make_dir(home / ".config") / "libvirt")
         (config / "libvirtd.conf").write_text(f'host_uuid = "{uuid.uuid4()}"\n')
         # Daemons that share a range of ports race for the first free one.
@@ -104,29 +123,32 @@ class LibvirtHost:
             command = ["setpriv", f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}", "--clear-groups", *command]
         environment = {"PATH": _PATH, "HOME": str(self.home), "XDG_RUNTIME_DIR": str(self.home)}
         with (self.home / "libvirtd.log").open("ab") as log:
-            self._daemon = subprocess.Popen(
-                command, env=environment, cwd=self.home, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": log}
+            reaper = subprocess.Popen([sys.executable, "-Ic", _REAPER, *command], env=environment, cwd="/", **streams)
+        self._reapers.append(reaper)
+        with reaper.stdout:
+            self._daemon = psutil.Process(int(reaper.stdout.readline()))
         if wait:
             wait_for(self.answers)
 
     def answers(self) -> bool:
         from scheduler.drivers.protocol import DriverError
 
-        assert self._daemon and self._daemon.poll() is None, (self.home / "libvirtd.log").read_text()
+        assert self._daemon and self._daemon.is_running(), (self.home / "libvirtd.log").read_text()
         with suppress(DriverError), self.connect() as connection:
             return bool(connection.getCapabilities())
         return False
 
     def stop_daemon(self) -> None:
         """Its guests keep running."""
-        if self._daemon:
-            self._daemon.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self._daemon.wait(5)
-            self._daemon.kill()
-            self._daemon.wait()
-            self._daemon = None
+        daemon, self._daemon = self._daemon, None
+        if daemon:
+            with suppress(psutil.NoSuchProcess):
+                daemon.terminate()
+                with suppress(psutil.TimeoutExpired):
+                    daemon.wait(5)
+                daemon.kill()
+                daemon.wait()
 
     def restart_daemon(self) -> None:
         self.stop_daemon()
@@ -144,12 +166,17 @@ class LibvirtHost:
         self.guest_process(domain_name).kill()
 
     def close(self) -> None:
-        if self._daemon:
-            self._daemon.kill()
-        self.stop_daemon()
-        for pid_file in self._run_dir.glob("*.pid"):
-            with suppress(psutil.Error, OSError, ValueError):
-                self.kill_guest(pid_file.stem)
+        """Ends the daemon and all that it started."""
+        wait_for(self._kill_descendants)
+
+    def _kill_descendants(self) -> bool:
+        """Whether none is left. A reaper exits after its last one."""
+        self._reapers = [reaper for reaper in self._reapers if reaper.poll() is None]
+        for reaper in self._reapers:
+            with suppress(psutil.NoSuchProcess):
+                for process in psutil.Process(reaper.pid).children(recursive=True):
+                    process.kill()
+        return not self._reapers
 
     @property
     def _run_dir(self) -> Path:
@@ -171,6 +198,7 @@ def libvirt_hosts(count: int = 2, shared: bool = False) -> Iterator[list[Libvirt
             host.start_daemon(wait=False)
         for host in hosts:
             wait_for(host.answers)
+            _probed.update({file.name: file.read_bytes() for file in host.probe_cache.iterdir()})
         yield hosts
 
 

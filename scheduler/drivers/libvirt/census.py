@@ -66,7 +66,7 @@ class Census:
     def booting(self, uuid: str) -> Iterator[None]:
         with self._lock:
             self._endings.replace({key: state for key, state in self._endings.known.items() if uuid not in key})
-        with self._showing(uuid, GuestState.OFF):
+        with self._showing(uuid, GuestState.STARTING):
             yield
 
     @contextmanager
@@ -116,8 +116,8 @@ class Census:
     def _judge(self, uuid: str, seen: _Sighting, percent: int | None) -> Guest:
         if seen.status == _STARTING:
             # Until QEMU is up, libvirt does not tell a boot from an arrival. Neither may count as running.
-            booting = self._underway.get(uuid) is GuestState.OFF
-            return replace(seen.guest, state=GuestState.OFF if booting else GuestState.ARRIVING)
+            booting = self._underway.get(uuid) is GuestState.STARTING
+            return replace(seen.guest, state=GuestState.STARTING if booting else GuestState.ARRIVING)
         if percent is not None or (seen.status == _HANDING_OVER and seen.has_run):
             return replace(seen.guest, state=GuestState.LEAVING, progress=99 if percent is None else percent)
         if seen.status == _HANDING_OVER:
