@@ -15,6 +15,8 @@ from scheduler.store.guests import Runner
 PING_S = 2.0
 # Left for the host itself unless the operator says otherwise: a twentieth of its memory, within these bounds.
 LEAST_RESERVE_MIB, MOST_RESERVE_MIB = 1024, 16 * 1024
+# And a tenth of its pool, for images and logs.
+DISK_RESERVE_PARTS = 10
 
 
 @dataclass
@@ -42,7 +44,7 @@ def _describe(store: Store, identity: Identity, facts: HostFacts) -> HostSpec:
     fields: dict[str, Any] = {
         "cpu": facts.cpu,
         "memory_mib": facts.memory_mib - reserve,
-        "disk_mib": facts.disk_mib,
+        "disk_mib": facts.disk_mib and facts.disk_mib - facts.disk_mib // DISK_RESERVE_PARTS,
         "resources": {},
         "overcommit": {},
     }

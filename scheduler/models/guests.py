@@ -102,6 +102,8 @@ class HostFacts:
     networks: tuple[str, ...] = ()
     # If disks are on storage that other hosts see too: a name for it that is the same on all of them.
     shared_pool: str | None = None
+    # The same for storage that is said to be local, by which Berth notices when it is not.
+    local_pool: str | None = None
     # Whether other hosts have a way to migrate guests here.
     receives: bool = True
 

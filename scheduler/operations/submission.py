@@ -11,8 +11,9 @@ from typing import Any
 
 from scheduler.models import limits
 from scheduler.models.errors import ConflictError, InvalidRequestError, TimedOutError
+from scheduler.models.fields import Name
 from scheduler.models.records import Vm
-from scheduler.models.specs import VmSpec
+from scheduler.models.specs import RuleSpec, VmSpec
 from scheduler.models.validation import Lookalikes, each, validate
 from scheduler.store import Store, codec
 from scheduler.store.vms import BATCH, Stored, set_label_conflict
@@ -28,22 +29,41 @@ def new_id() -> str:
     return os.urandom(10).hex()
 
 
+_RULE_FIELDS = set(RuleSpec.model_fields)
+# These add rules of their own.
+_TRAIT_FIELDS = {"network", "storage"}
+
+
+class _NamedRules(RuleSpec):
+    name: Name
+
+
+def _set_rules(spec: RuleSpec) -> list[tuple[str, str, str]]:
+    return [(kind, rule.set, rule.by) for kind, rule in (("apart", spec.apart), ("together", spec.together)) if rule]
+
+
 class _Encoder:
     """Validates requests into what the store takes, and checks that they agree with each other."""
 
     def __init__(self) -> None:
         self._set_labels: dict[tuple[str, str, str], str] = {}
-        self._split = Lookalikes(VmSpec, self._encode)
+        self._split = Lookalikes(VmSpec, lambda spec: (spec.tenant, codec.encode_vm(spec), _set_rules(spec)))
+        self._split_rules = Lookalikes(_NamedRules, lambda spec: (codec.encode_rules(spec), _set_rules(spec)))
 
-    def __call__(self, item: object) -> Stored:
-        name, (tenant, fields) = self._split(item)
+    def __call__(self, item: Any) -> Stored:
+        # The members of a set share their rules even if their sizes differ, so each half is remembered by itself.
+        if type(item) is dict and not _RULE_FIELDS.isdisjoint(item) and _TRAIT_FIELDS.isdisjoint(item):
+            rest = dict(item)
+            rules = {field: rest.pop(field) for field in item if field in _RULE_FIELDS}
+            name, (tenant, fields, _) = self._split(rest)
+            _, (rule_fields, set_rules) = self._split_rules(rules | {"name": name})
+            fields = fields | rule_fields
+        else:
+            name, (tenant, fields, set_rules) = self._split(item)
+        for kind, set_name, by in set_rules:
+            if (label := self._set_labels.setdefault((tenant, kind, set_name), by)) != by:
+                raise set_label_conflict(f"{tenant}/{name}", kind, label)
         return f"{tenant}/{name}", fields
-
-    def _encode(self, spec: VmSpec) -> tuple[str, dict[str, str]]:
-        for kind, rule in (("apart", spec.apart), ("together", spec.together)):
-            if rule and (label := self._set_labels.setdefault((spec.tenant, kind, rule.set), rule.by)) != rule.by:
-                raise set_label_conflict(spec.id, kind, label)
-        return spec.tenant, codec.encode_vm(spec)
 
 
 def encode_one(spec: object) -> list[Stored]:

@@ -24,7 +24,7 @@ from scheduler.models.shapes import (
     SetRule,
     Shape,
 )
-from scheduler.models.specs import DriverSpec, HostSpec, VmSpec
+from scheduler.models.specs import DriverSpec, HostSpec, RuleSpec, VmSpec
 from scheduler.models.states import HostState, Storage, VmState
 from scheduler.models.views import HostView, Lot, Mix
 
@@ -98,10 +98,14 @@ def decode_shape(need: str, rules: str | bool | None) -> Shape:
     return Shape(decode_amounts(need), *_decode_rules(rules)) if isinstance(rules, str) else Shape(decode_amounts(need))
 
 
+def encode_rules(spec: RuleSpec) -> dict[str, str]:
+    return {"rules": dumps(rules)} if (rules := spec.rules()) else {}
+
+
 def encode_vm(spec: VmSpec) -> dict[str, str]:
     fields = {"need": encode_amounts(spec.amounts().items())}
     if spec.require or spec.prefer or spec.apart or spec.together or spec.storage or spec.network:
-        fields |= {"rules": dumps(rules)} if (rules := spec.rules()) else {}
+        fields |= encode_rules(spec)
     if spec.priority:
         fields["priority"] = str(spec.priority)
     if spec.metadata:

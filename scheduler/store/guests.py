@@ -82,11 +82,17 @@ class GuestStore:
             "unanswered": unanswered or False,
             "traits": codec.dumps(traits),
             "pool": facts.shared_pool or False,
+            "local_pool": facts.local_pool or False,
             "pool_mib": spec.offer().get(DISK, 0),
         }
         reply = self._connection.run("register", args)
         if reply.get("refused") == "in_use":
             raise ConflictError(f"this agent cannot run host {spec.name!r}: {_IN_USE[reply['detail']]}")
+        if reply.get("refused") == "same_storage":
+            raise ConflictError(
+                f"host {reply['detail']!r} has the same storage pool; start both agents with --shared or, "
+                "if this machine is a clone with disks of its own, delete the volume berth-pool-id here"
+            )
         return str(reply["detail"]) if reply else None
 
     def pulse(self, runner: Runner) -> Pulse:

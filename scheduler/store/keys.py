@@ -36,7 +36,7 @@ DRAIN_FAILURES = PREFIX + "drain_failures:"  # hash for each host: VM id -> JSON
 IMAGES = PREFIX + "images"  # hash: name -> JSON
 POOL = PREFIX + "pool:"  # hash for each shared storage pool, with offered:disk_mib and used:disk_mib
 POOL_DISKS = PREFIX + "pool_disks:"  # hash for each: VM id -> MiB
-POOL_HOSTS = PREFIX + "pool_hosts:"  # set for each
+POOL_HOSTS = PREFIX + "pool_hosts:"  # set for each, and for each local pool
 POOL_LEFTOVERS = PREFIX + "pool_leftovers:"  # hash for each: id of a disk to destroy -> VM id
 
 TENANT = PREFIX + "tenant:"  # hash, with quota:RESOURCE and used:RESOURCE

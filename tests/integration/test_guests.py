@@ -192,13 +192,20 @@ def test_a_vm_goes_only_where_its_network_and_storage_are(berth, fleet):
     assert "has network=public and storage=shared" in berth.schedule(vm("z", network="public", storage="shared")).reason
 
 
+@pytest.mark.parametrize(("first", "second"), [("local", "local"), ("local", "shared"), ("shared", "local")])
+def test_two_hosts_on_one_storage_must_both_say_that_it_is_shared(fleet, first, second):
+    fleet.add("a", **{f"{first}_pool": "nfs"}).restart_agent()
+    with pytest.raises(ConflictError, match="'a' has the same storage pool"):
+        fleet.add("b", **{f"{second}_pool": "nfs"})
+
+
 def test_a_shared_pool_is_counted_once(berth, fleet, run):
     for name in "abc":
         fleet.add(name, shared_pool="nfs")
     assert berth.capacity({"cpu": 1, "memory": "1GiB", "disk": "40GiB"}).fits == 2
     run(*(vm(f"v{n}", 8, disk="40GiB") for n in range(3)))
     disk = berth.capacity().resources["disk_mib"]
-    assert (disk.offered, disk.used, berth.get("v2").reason[:9]) == (100 * 1024, 80 * 1024, "pool_full")
+    assert (disk.offered, disk.used, berth.get("v2").reason[:9]) == (90 * 1024, 80 * 1024, "pool_full")
     berth.delete("v0")
     fleet.settle()
     assert berth.get("v2").state == "running"

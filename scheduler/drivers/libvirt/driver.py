@@ -54,6 +54,7 @@ class LibvirtDriver:
                 arch=inspect_machine(connection).arch,
                 networks=Networks(connection, self._settings).offered(),
                 shared_pool=storage.pool.identity() if storage.shared else None,
+                local_pool=None if storage.shared else storage.pool.identity(),
                 receives=migration.own_uri(connection, self._settings) is not None,
             )
 

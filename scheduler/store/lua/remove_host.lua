@@ -15,7 +15,7 @@ count_resources(host, -1)
 -- Its leftovers stay on record, in case the machine comes back.
 call('DEL', K.host .. args.name, K.drain_failures .. args.name)
 call('SREM', K.draining, args.name)
-if host.fields.pool then call('SREM', K.pool_hosts .. host.fields.pool, args.name) end
+leave_pool(args.name, host.fields)
 for _, index in ipairs({K.hosts, K.heartbeats, K.late, K.avoided}) do call('ZREM', index, args.name) end
 call('HDEL', K.unsettled, args.name)
 bury('h:' .. args.name)

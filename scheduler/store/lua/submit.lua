@@ -10,7 +10,7 @@
 --#include request
 --#include asked
 local SPEC_FIELDS, NONE = C.spec_fields, {}
-local replayed, known, fresh = was_seen(args.request), {}, {}
+local replayed, known, fresh, set_labels = was_seen(args.request), {}, {}, {}
 
 for index, vm_id in ipairs(args.ids) do
   local spec = args.specs[args.spec_of[index] + 1]
@@ -27,8 +27,8 @@ for index, vm_id in ipairs(args.ids) do
     known[#known + 1] = {index - 1, false}
   else
     for _, rule in ipairs(spec.rules and rules_of({tenant = tenant_of(vm_id), rules = spec.rules}).sets or NONE) do
-      local label = call('HGET', K.set_labels, rule.id)
-      if label and label ~= rule.by then return refuse('set_label', {index - 1, rule.kind, label}) end
+      set_labels[rule.id] = set_labels[rule.id] or call('HGET', K.set_labels, rule.id) or rule.by
+      if set_labels[rule.id] ~= rule.by then return refuse('set_label', {index - 1, rule.kind, set_labels[rule.id]}) end
     end
     fresh[#fresh + 1] = index
   end
@@ -47,12 +47,10 @@ for number, index in ipairs(fresh) do
   writes.state, writes.arrival, writes.created, writes.since = 'pending', vm.arrival, now_digits, now_digits
   writes.waiter = args.waiter or nil
   index_state(vm, 'pending')
-  for _, rule in ipairs(rules_of(vm).sets) do
-    call('SADD', K.members .. rule.id, vm.id)
-    call('HSET', K.set_labels, rule.id, rule.by)
-  end
+  for _, rule in ipairs(rules_of(vm).sets) do call('SADD', K.members .. rule.id, vm.id) end
   begin_wait(vm, args.gang, spec.deadline_ms)
   save(vm)
 end
+for set_id, label in pairs(set_labels) do call('HSET', K.set_labels, set_id, label) end
 remember(args.request)
 return finish({now = now, known = known})

@@ -31,14 +31,25 @@ local function used(owner, resource)
   return owner.used[resource] or tonumber(owner.fields['used:' .. resource] or 0)
 end
 
+-- Labels with each value as a list. The hosts of a rack mostly have the same.
+local label_sets = {}
+
+local function decoded(labels)
+  if not label_sets[labels] then
+    label_sets[labels] = cjson.decode(labels)
+    for key, values in pairs(label_sets[labels]) do
+      if type(values) ~= 'table' then label_sets[labels][key] = {values} end
+    end
+  end
+  return label_sets[labels]
+end
+
 local function label_values(host, key)
   if key == 'host' then return {host.name} end
-  if not host.labels then
-    host.labels, host.traits = cjson.decode(host.fields.labels), cjson.decode(host.fields.traits or '{}')
-  end
-  local values = host.labels[key] or host.traits[key] or (string.sub(key, 1, 1) == '@' and '*' or nil)
-  if type(values) == 'table' then return values end
-  return {values}
+  local labels = decoded(host.fields.labels)
+  local values = labels[key] or decoded(host.fields.traits or '{}')[key]
+  if values then return values end
+  return string.sub(key, 1, 1) == '@' and {'*'} or {}
 end
 
 -- Returns this script's changes to a set's counts, by label value.
@@ -68,14 +79,18 @@ local function charge(vm, host, sign)
   charge_host(vm, host, sign)
 end
 
+local usage_words = {}
+
 local function write_usage(key, owner)
+  local count = 0
   for resource, amount in pairs(owner.used) do
     if amount == 0 then
       call('HDEL', key, 'used:' .. resource)
     else
-      call('HSET', key, 'used:' .. resource, digits(amount))
+      usage_words[count + 1], usage_words[count + 2], count = 'used:' .. resource, digits(amount), count + 2
     end
   end
+  if count > 0 then call('HSET', key, unpack(usage_words, 1, count)) end
   return next(owner.used) ~= nil
 end
 

@@ -7,7 +7,7 @@ local function relabel(host, labels)
     if rules then members[#members + 1] = {tenant = tenant_of(vm_id), rules = rules} end
   end
   for _, vm in ipairs(members) do count_in_sets(vm, host, -1) end
-  host.fields.labels, host.labels = labels, nil
+  host.fields.labels = labels
   for _, vm in ipairs(members) do count_in_sets(vm, host, 1) end
   -- Rules that the new labels break were kept when their VMs were committed.
   if #members > 0 then call('HSET', K.host .. host.name, 'excused', '1') end
@@ -32,7 +32,8 @@ local function put_host(spec)
   if not same_driver and (old.driver == spec.driver or call('EXISTS', K.reserved .. spec.name) == 0) then
     call('HSET', key, 'driver', spec.driver, 'driver_settings', spec.driver_settings)
     if old.driver ~= spec.driver then
-      call('HDEL', key, 'agent', 'agent_run', 'pool', 'unready')
+      call('HDEL', key, 'agent', 'agent_run', 'unready')
+      leave_pool(spec.name, old)
       call('HSET', key, 'traits', spec.traits)
       if spec.driver == 'libvirt' then call('HSET', key, 'unready', '1') end
     end

@@ -1,4 +1,4 @@
--- Replaces the limits of a host or tenant.
+-- Changes what a host, tenant or pool has to give out.
 --#include books
 -- `prefix` is "offered:" or "quota:". `default` is the limit for a resource that is not listed.
 local function replace_limits(key, owner, prefix, limits, default)
@@ -14,6 +14,14 @@ local function replace_limits(key, owner, prefix, limits, default)
   -- VMs stay when a limit is lowered; this tells `berth check` that no commit caused the excess.
   for resource, amount in pairs(usage) do
     if tonumber(amount) > (limits[resource] or default) then call('HSET', key, 'tolerated:' .. resource, amount) end
+  end
+end
+
+local function leave_pool(name, fields)
+  local pool = fields.pool or fields.local_pool
+  if pool then
+    call('SREM', K.pool_hosts .. pool, name)
+    call('HDEL', K.host .. name, 'pool', 'local_pool')
   end
 end
 
