@@ -169,7 +169,7 @@ class Client:
         return self._placed(self._change("start", _vm_id(name, tenant), request_id), wait=wait)
 
     def rebuild(self, name: str, tenant: str = DEFAULT_TENANT, *, wait: bool = True) -> Vm:
-        """Places a VM afresh that is lost with its local disk."""
+        """Places afresh a VM whose local disk is on a dead host. The disk stays there."""
         return self._placed(self._change("rebuild", _vm_id(name, tenant), None), wait=wait)
 
     def resize(self, name: str, tenant: str = DEFAULT_TENANT, **size: Any) -> Vm:
@@ -190,9 +190,13 @@ class Client:
         """Begins to move a VM, with its hard `together` set if need be. Each is `migrating` until that ends."""
         return self._insight.migrate(_vm_id(name, tenant), to and self.host(to).name)
 
+    def cancel_migration(self, name: str, tenant: str = DEFAULT_TENANT) -> Vm:
+        """It may be too late; `wait_for_migration` tells."""
+        return self._change("cancel_migration", _vm_id(name, tenant), None)
+
     def wait_for_migration(self, name: str, tenant: str = DEFAULT_TENANT) -> Vm:
-        """Returns when the VM is not migrating. Its `host` says how that ended, and its log says why."""
-        while (vm := self.get(name, tenant)).state is VmState.MIGRATING:
+        """Returns when the migration has ended, or needs an operator. The VM's `host`, `reason` and log tell."""
+        while (vm := self.get(name, tenant)).state is VmState.MIGRATING and not vm.reason:
             time.sleep(0.1)
         return vm
 
@@ -210,8 +214,11 @@ class Client:
         return self._ask(vm.host, {"ask": "console", "token": str(vm.token)})
 
     def locate_disk(self, host: str, disk_id: str) -> str | None:
-        """Where one of a host's `kept_disks` is; None if it has been removed."""
-        return self._ask(self.host(host).name, {"ask": "disk", "disk_id": disk_id}) or None
+        """Where one of a host's `kept_disks` is; None if it has been removed, which takes it off that list."""
+        name = self.host(host).name
+        if not (location := self._ask(name, {"ask": "disk", "disk_id": disk_id})):
+            self._store.guests.forget_kept_disk(name, disk_id)
+        return location or None
 
     def _ask(self, host: str, question: Mapping[str, str]) -> str:
         answer = self._store.guests.ask(host, question, ASK_S)
@@ -288,7 +295,11 @@ class Client:
         self._store.hosts.settle()
 
     def remove_host(self, host: str) -> None:
-        self._store.hosts.remove(_host_names([host])[0], new_id())
+        found = self.host(host)
+        # It would register the host again, uncordoned.
+        if found.driver and found.last_heartbeat_ms and not found.vms and self._store.guests.agent_answers(found.name):
+            raise ConflictError(f"the agent of host {host!r} is running; stop it first")
+        self._store.hosts.remove(found.name, new_id())
 
     def add_tenants(self, specs: Iterable[TenantSpec | Fields]) -> None:
         """Declares tenants, or replaces their weight and quota."""

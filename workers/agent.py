@@ -9,11 +9,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 from scheduler.control.reconciler import Job, Reconciler
-from scheduler.control.registration import Identity, register
+from scheduler.control.registration import Identity, register, resume
 from scheduler.drivers.protocol import Driver, DriverError, DriverUnreachableError
 from scheduler.models.errors import BerthError, NotFoundError, UnavailableError
 from scheduler.settings import Settings
 from scheduler.store import Store
+from scheduler.store.guests import Runner
 from workers.services import write_private
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class Agent:
 
     def run(self, when_registered: Callable[[], None]) -> None:
         """Until it is interrupted, or another agent takes the host over."""
-        self._runner = register(self._store, self._driver, self._identity)
+        self._runner = self._register()
         self._reconciler = Reconciler(self._store, self._driver, self._runner, self._launch)
         self._driver.watch(self._round_due.set)
         self._beat()
@@ -70,6 +71,22 @@ class Agent:
         while not self._failure:
             time.sleep(ROUND_S)
         raise self._failure
+
+    def _register(self) -> Runner:
+        """While libvirt is down the guests may well be running, so a host that is known must not look dead."""
+        runner = None
+        while True:
+            try:
+                return register(self._store, self._driver, self._identity, runner)
+            except DriverUnreachableError as error:
+                if runner is None:
+                    try:
+                        runner = resume(self._store, self._identity)
+                    except NotFoundError:
+                        raise error from None
+                    log.warning("%s; sending heartbeats until it answers", error)
+            self._store.hosts.heartbeat([runner.host])
+            time.sleep(RETRY_S)
 
     def _repeat(self, step: Callable[[], None]) -> None:
         while True:

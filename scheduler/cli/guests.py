@@ -59,12 +59,17 @@ def adopt(
 def migrate(
     name: VmName,
     to: Annotated[str | None, typer.Option(metavar="HOST", help="By default, the policy chooses.")] = None,
+    cancel: Annotated[bool, typer.Option("--cancel", help="Call off its migration.")] = False,
     tenant: TenantName = DEFAULT_TENANT,
     no_wait: NoWait = False,
     as_json: Json = False,
 ) -> None:
     """Move a VM to another host, without stopping its guest."""
     berth = client()
+    if cancel:
+        vm = berth.cancel_migration(name, tenant)
+        vms.report(vm if no_wait else berth.wait_for_migration(name, tenant), as_json)
+        return
     moves = berth.migrate(name, tenant, to=to)
     with output.progress("Migrating", len(moves)) as advance:
         for move in () if no_wait else moves:

@@ -33,7 +33,7 @@ class Drainer:
         self._view.apply(store.passes.refresh(self._view.cursor)[0])
         if host not in self._view.hosts:
             return True
-        slots = MIGRATIONS_AT_ONCE - sum(vm.state is VmState.MIGRATING for vm, _ in vms)
+        slots = MIGRATIONS_AT_ONCE - sum(vm.state is VmState.MIGRATING and not vm.reason for vm, _ in vms)
         stuck, unfinished = 0, False
         for group in plan_moves(store, self._view, host, vms, mind_failures=True):
             live = sum(move.live for move, _ in group.moves)

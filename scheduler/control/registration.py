@@ -1,7 +1,9 @@
 """How an agent describes its host and becomes the one that runs it."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from scheduler.drivers.protocol import Driver
@@ -12,7 +14,6 @@ from scheduler.models.validation import validate
 from scheduler.store import Store
 from scheduler.store.guests import Runner
 
-PING_S = 2.0
 # Left for the host itself unless the operator says otherwise: a twentieth of its memory, within these bounds.
 LEAST_RESERVE_MIB, MOST_RESERVE_MIB = 1024, 16 * 1024
 # And a tenth of its pool, for images and logs.
@@ -63,8 +64,19 @@ def register(store: Store, driver: Driver, identity: Identity, runner: Runner | 
     facts = driver.facts()
     spec = _describe(store, identity, facts)
     store.hosts.check([spec])
+    return _take_over(store, identity, runner, partial(store.guests.register, spec, facts))
+
+
+def resume(store: Store, identity: Identity) -> Runner:
+    """For heartbeats only, until the driver answers and `register` can be called."""
+    return _take_over(store, identity, None, partial(store.guests.resume, identity.name))
+
+
+def _take_over(
+    store: Store, identity: Identity, runner: Runner | None, attempt: Callable[[str, str, str | None], str | None]
+) -> Runner:
     run, other = str(runner.run) if runner else secrets.token_hex(8), None
-    while other := store.guests.register(spec, facts, identity.machine, run, other):
-        if store.guests.ask(spec.name, {"ask": "ping"}, PING_S) is not None:
-            raise SupersededError(f"another agent is running as host {spec.name!r}; stop it, or use another --name")
-    return Runner(spec.name, run)
+    while other := attempt(identity.machine, run, other):
+        if store.guests.agent_answers(identity.name):
+            raise SupersededError(f"another agent is running as host {identity.name!r}; stop it, or use another --name")
+    return Runner(identity.name, run)

@@ -7,7 +7,10 @@ _TEXTS = {
     "gang_deadline": "deadline: its gang was still pending at a member's deadline; `berth vm start` tries it alone",
     "shared": "host_dead: {host} may still be writing to its disk; power it off, then run `berth host fence {host}`",
     "local": "host_dead: its disk is on {host}; bring that host back, or start afresh with `berth vm rebuild`",
-    "both_dead": "host_dead: both hosts of its migration are dead; bring one back, or fence both if its disk is shared",
+    "in_doubt": (
+        "host_dead: the guest may be on its dead destination; bring that back, "
+        "or else fence the dead hosts if its disk is shared, or run `berth vm rebuild` if it is local"
+    ),
     "crashed": "crashed: it is started again after a pause",
     "shut_down": "shut_down: it was shut down from inside",
     "would_not_start": "would_not_start: {error}; `berth vm start` tries again",

@@ -35,9 +35,10 @@ def _differing(spec: HostSpec | TenantSpec | ImageSpec, stored: Host | Tenant | 
         return None
     wanted = dict(spec)
     if isinstance(spec, HostSpec) and isinstance(stored, Host):
-        # A host keeps its driver, and the architecture that its agent found, unless the file says otherwise.
+        # A host keeps its driver, and the architecture and disk that its agent found, unless the file says otherwise.
         wanted["driver"] = spec.driver.type if spec.driver else stored.driver
         if stored.driver and "arch" in stored.labels:
+            wanted["disk_mib"] = spec.disk_mib or stored.disk_mib
             wanted["labels"] = {"arch": stored.labels["arch"]} | spec.labels
     return [field.removesuffix("_mib") for field, value in wanted.items() if value != getattr(stored, field)]
 

@@ -31,6 +31,7 @@ class _Gains:
 
     def __init__(self, fleet: Fleet, gained: Iterable[int], opened: Iterable[int]) -> None:
         self._fleet = fleet
+        self._answers: dict[object, bool] = {}
         gained_rows, opened_rows = (np.fromiter(rows, np.int64) for rows in (gained, opened))
         self._rows = {False: gained_rows[fleet.open[gained_rows]], True: opened_rows[fleet.open[opened_rows]]}
         self._amounts = {False: fleet.free[:, self._rows[False]], True: fleet.capacity[:, self._rows[True]]}
@@ -43,6 +44,13 @@ class _Gains:
         return bool(self._most[by_size].get(resource, 0) >= amount)
 
     def lift(self, blocker: Blocker) -> bool:
+        """Lots of different sets mostly wait for the same thing, which is then tested once."""
+        key = blocker.amounts, blocker.require, blocker.outside, blocker.minds_holds, blocker.by_size, blocker.total
+        if key not in self._answers:
+            self._answers[key] = self._lift(blocker)
+        return self._answers[key]
+
+    def _lift(self, blocker: Blocker) -> bool:
         if not all(self.reach(blocker.by_size, *item) for item in blocker.amounts):
             return False
         fleet, rows = self._fleet, self._rows[blocker.by_size]

@@ -38,6 +38,8 @@ def _obstacle(view: View, vm: Vm) -> str | None:
     guest = vm.guest
     if view.hosts[str(vm.host)].dead:
         return "host_dead: its host is dead"
+    if vm.state is VmState.MIGRATING and vm.reason:
+        return vm.reason
     if vm.state in (VmState.MIGRATING, VmState.DELETING):
         return f"{BUSY}: it is {vm.state}"
     if guest is None:

@@ -28,6 +28,7 @@ from scheduler.store.connection import Connection, chunks
 from scheduler.store.vms import changed_vm
 
 BATCH = 200
+PING_S = 2.0
 
 _IN_USE = {
     "driver": "it holds VMs that were placed without this driver; delete or drain them, or use another --name",
@@ -61,9 +62,9 @@ class GuestStore:
         self._connection = connection
 
     def declared(self, name: str) -> tuple[bool, dict[str, Any]]:
-        """Whether an operator has declared the host, and the labels that it has been given."""
+        """Whether an operator has declared the host, and with which labels."""
         declared, labels = self._connection.command("HMGET", keys.HOST + name, "declared", "labels")
-        return bool(declared), orjson.loads(labels or "{}")
+        return bool(declared), orjson.loads(labels) if declared else {}
 
     def register(self, spec: HostSpec, facts: HostFacts, agent: str, run: str, unanswered: str | None) -> str | None:
         """Returns the run of another agent, if one is registered that is not `unanswered`."""
@@ -94,6 +95,21 @@ class GuestStore:
                 "if this machine is a clone with disks of its own, delete the volume berth-pool-id here"
             )
         return str(reply["detail"]) if reply else None
+
+    def resume(self, host: str, agent: str, run: str, unanswered: str | None) -> str | None:
+        """Like `register`, for a host that this machine registered before, while its driver cannot describe it."""
+        reply = self._connection.run(
+            "resume", {"host": host, "agent": agent, "run": run, "unanswered": unanswered or False}
+        )
+        if reply.get("refused") == "not_found":
+            raise host_not_found(host)
+        return str(reply["detail"]) if reply else None
+
+    def forget_kept_disk(self, host: str, disk_id: str) -> None:
+        self._connection.command("HDEL", keys.SHELVED + host, disk_id)
+
+    def agent_answers(self, host: str) -> bool:
+        return self.ask(host, {"ask": "ping"}, PING_S) is not None
 
     def pulse(self, runner: Runner) -> Pulse:
         reply = self._as(runner, "pulse_host")

@@ -69,8 +69,8 @@ def test_an_agent_keeps_what_the_operator_declared_and_apply_keeps_the_driver(be
     fleet.add("a")
     found = berth.host("a")
     assert (found.offered["cpu"], found.labels, found.driver) == (8, {"arch": "x86_64", "rack": "r1"}, "simulated")
-    berth.apply(declared)
-    assert berth.host("a").driver == "simulated"
+    assert [change.action for change in berth.apply(declared)] == ["keep"]
+    assert berth.host("a") == found
 
 
 def test_a_guest_that_ignores_the_request_to_stop_is_forced_off(berth, fleet, run):
@@ -342,7 +342,7 @@ def test_an_empty_store_harms_no_guest(rig, berth, fleet, run):
 
 
 def test_another_machine_takes_over_a_host_with_vms_only_after_a_fence(rig, berth, fleet, run, monkeypatch):
-    monkeypatch.setattr("scheduler.control.registration.PING_S", 0.05)
+    monkeypatch.setattr("scheduler.store.guests.PING_S", 0.05)
     a = fleet.add("a")
     run(vm("v"))
     impostor = Identity("a", "simulated", "another-machine")

@@ -3,9 +3,10 @@ import itertools
 import pytest
 
 from scheduler.control.drain import MIGRATIONS_AT_ONCE, Drainer
+from scheduler.drivers.protocol import DriverUnreachableError
 from scheduler.models.errors import ConflictError
 from scheduler.models.guests import GuestState
-from tests.support import host, vm
+from tests.support import host, vm, wait_until
 
 
 def load(berth, fleet, name, *vms, **facts):
@@ -183,3 +184,71 @@ def test_a_drain_moves_just_the_reservation_where_no_guest_runs(berth, fleet):
     berth.start("off")
     fleet.settle()
     assert (fleet.running(), len(fleet.hosts["b"].driver.disks)) == ({"b": ["off"]}, 1)
+
+
+@pytest.fixture
+def in_doubt(berth, fleet):
+    """The source's guest is off and cannot say whether it left, and the destination is dead."""
+
+    def build(storage, *dead):
+        facts = {"shared_pool": "nfs"} if storage == "shared" else {}
+        a = load(berth, fleet, "a", vm("v", storage=storage), **facts)
+        b = fleet.add("b", **facts)
+        fleet.add("c", **facts)
+        berth.migrate("v", to="b")
+        b.round()
+
+        def vanish(guest, *_):
+            a.driver.set_state(guest.name, GuestState.OFF)
+            raise TimeoutError
+
+        a.driver.migrate = vanish
+        with pytest.raises(TimeoutError):
+            a.round()
+        a.restart_agent()
+        fleet.kill(*dead)
+
+    return build
+
+
+@pytest.mark.parametrize("dead", ["b", "ab"])
+@pytest.mark.parametrize("storage", ["ephemeral", "shared", "local"])
+def test_a_migration_in_doubt_has_the_way_out_that_its_storage_allows(berth, fleet, in_doubt, storage, dead):
+    in_doubt(storage, *dead)
+    if storage != "ephemeral":
+        assert (berth.get("v").state, berth.get("v").reason[:9], fleet.running()) == ("migrating", "host_dead", {})
+        berth.fence(*dead)
+    if storage == "local":
+        berth.rebuild("v")
+    wait_until(lambda: fleet.settle() or berth.get("v").state == "running")
+    for name in dead:
+        fleet.revive(name)
+    assert list(fleet.running().values()) == [["v"]]
+    assert [len(found.kept_disks) for found in berth.hosts()] == ([1, 1, 0] if storage == "local" else [0, 0, 0])
+
+
+def test_a_vm_in_doubt_can_be_deleted(berth, fleet, in_doubt):
+    in_doubt("local", "b")
+    berth.delete("v")
+    fleet.revive("b")
+    assert list(berth.vms()) == []
+    assert not any(found.driver.disks for found in fleet.hosts.values())
+
+
+@pytest.mark.parametrize("how", ["cancel_migration", "stop", "unready"])
+def test_a_migration_that_waits_for_its_destination_can_be_ended(rig, berth, fleet, how):
+    load(berth, fleet, "a", vm("v"))
+    b = fleet.add("b")
+    berth.migrate("v")
+
+    def down():
+        raise DriverUnreachableError("down")
+
+    b.driver.guests = down
+    if how == "unready":
+        b.round()
+        rig.tick()
+    else:
+        getattr(berth, how)("v")
+    fleet.settle()
+    assert (berth.get("v").state, berth.get("v").host) == ("stopped" if how == "stop" else "running", "a")

@@ -162,7 +162,7 @@ def test_default_pool_is_created_and_a_named_one_must_exist():
         with closing(Site(host, pool_path=None)) as site:
             order = new_order()
             site.driver.prepare(order)
-            assert Path(site.driver.disk_location(order.disk_id)).parent == host.state_dir / "pool"
+            assert Path(site.driver.disk_location(order.disk_id)).parent == host.home / "libvirt" / "berth"
         with pytest.raises(DriverError, match="no storage pool 'other'"):
             Site(host, pool="other", pool_path=None).driver.facts()
         with pytest.raises(DriverError, match="is at"):

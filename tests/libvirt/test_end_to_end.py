@@ -4,8 +4,10 @@ import json
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
+from xml.etree.ElementTree import fromstring
 
 import pytest
 
@@ -97,8 +99,15 @@ def test_a_celery_task_leads_to_a_guest_that_outlives_every_restart_without_rebo
     )
     assert (second.returncode, "another agent is running" in second.stderr) == (1, True)
     site.agents["a"].kill()
-    site.start_agent("a")
-    site.hosts["a"].restart_daemon()
+    site.hosts["a"].stop_daemon()
+    last_heartbeat_ms = site.berth.host("a").last_heartbeat_ms
+    with ThreadPoolExecutor() as threads:
+        starting = threads.submit(site.start_agent, "a")
+        try:
+            wait_until(lambda: (host := site.berth.host("a")).last_heartbeat_ms > last_heartbeat_ms and not host.ready)
+        finally:
+            site.hosts["a"].start_daemon()
+        starting.result()
     site.stack.stop()
     site.stack.start()
     site.wait_for_ticks("web")
@@ -130,6 +139,7 @@ def test_stop_start_reboot_resize_crash_shutdown_and_delete(site):
     assert "crashed" in site.events("polite")
 
     site.run(guest("deaf"))
+    assert len(list(site.hosts["a"].pool_dir.glob("*.qcow2"))) == 3
     berth.stop("deaf", grace=1)
     berth.wait("deaf", "stopped")
     assert boots(site.console("quitter")) == [1]
@@ -137,7 +147,8 @@ def test_stop_start_reboot_resize_crash_shutdown_and_delete(site):
         berth.delete(name)
     wait_until(lambda: not list(berth.vms()))
     assert site.domains("a", active=False) == {}
-    assert not list(site.hosts["a"].pool_dir.glob("*disk*"))
+    assert not list(site.hosts["a"].pool_dir.glob("*.qcow2"))
+    assert "stop it first" in site.stack.run("host", "remove", "a", status=1).stderr
 
 
 def test_a_guest_that_cannot_start_fails_with_the_cause(site):
@@ -264,3 +275,16 @@ def test_names_and_user_data_with_xml_shell_and_path_characters_stay_text(site, 
     assert boots(site.console(name)) == [1]
     assert not [path for path in site.hosts["a"].home.parent.rglob("*") if set(path.name) & set("<$`")]
     assert site.berth.host("a").foreign_guests == []
+
+
+def test_an_agent_needs_only_its_uri_and_may_not_share_a_pool_unannounced(up):
+    with libvirt_hosts(2) as (a, b), ExitStack() as cleanup:
+        site = Site(up(), [a, b], cleanup)
+        site.agent_command = lambda name: [BERTH, "agent", "--name", name, "--uri", a.uri]
+        site.start_agent("a")
+        site.run(guest("v"))
+        with a.connect() as connection:
+            folder = fromstring(connection.storagePoolLookupByName("berth").XMLDesc()).findtext("target/path")
+        second = ["agent", "--name", "b", "--uri", b.uri, "--pool-path"]
+        assert "--pool-path" in site.stack.run(*second, "/proc/nowhere", status=1).stderr
+        assert "'a' has the same storage pool" in site.stack.run(*second, folder, status=1).stderr

@@ -53,6 +53,12 @@ class Pool:
         target = element("target", element("path", str(path)), element("permissions", element("mode", "0711")))
         definition = element("pool", element("name", self.name), target, type="dir")
         pool = self.connection.storagePoolDefineXML(serialize(definition))
+        try:
+            pool.create(libvirt.VIR_STORAGE_POOL_CREATE_WITH_BUILD)
+        except libvirt.libvirtError as error:
+            # Left defined, it would stand in the way of the next try.
+            pool.undefine()
+            raise DriverError(f"cannot make storage pool {self.name!r} ({error}); give another --pool-path") from None
         pool.setAutostart(True)
         return pool
 

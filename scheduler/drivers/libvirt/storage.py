@@ -4,6 +4,7 @@ import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import libvirt
 
@@ -36,13 +37,25 @@ def _disk_name(disk_id: str) -> str:
     return disk_prefix(disk_id) + "qcow2"
 
 
+def _default_pool_path(uri: str, state_dir: Path) -> Path:
+    if not is_session(uri):
+        return _SYSTEM_POOL_PATH
+    # A daemon that is reached by its socket may be another user's, who cannot enter our folder. /run is memory.
+    socket = Path(parse_qs(urlsplit(uri).query).get("socket", ["/run"])[0])
+    return (
+        state_dir / "pool"
+        if socket.is_relative_to("/run") or socket.is_relative_to("/var/run")
+        else socket.parent / "berth"
+    )
+
+
 class Storage:
     def __init__(
         self, connection: libvirt.virConnect, settings: LibvirtSettings, state_dir: Path, images: Images
     ) -> None:
         create_at = settings.pool_path
         if create_at is None and settings.pool == DEFAULT_POOL:
-            create_at = state_dir / "pool" if is_session(settings.uri) else _SYSTEM_POOL_PATH
+            create_at = _default_pool_path(settings.uri, state_dir)
         self.pool = pool = Pool(connection, settings.pool, create_at)
         if settings.pool_path and settings.pool_path.resolve() != pool.path.resolve():
             raise DriverError(f"storage pool {pool.name!r} is at {pool.path}, not {settings.pool_path}; name another")

@@ -18,7 +18,8 @@ for index, move in ipairs(args.moves) do
   local portable = not vm.disk_made or vm.disk == 'shared'
   if (live and vm.state ~= 'running') or not (live or (at_rest and portable)) then return refuse('GONE') end
   if source.fields.dead or not dest then return refuse('HOST_DOWN') end
-  if source.fields.driver ~= dest.fields.driver or source.fields.pool ~= dest.fields.pool then
+  local same_local_pool = source.fields.local_pool and source.fields.local_pool == dest.fields.local_pool
+  if source.fields.driver ~= dest.fields.driver or source.fields.pool ~= dest.fields.pool or same_local_pool then
     return refuse('RULE_BROKEN')
   end
   vms[index] = vm

@@ -4,6 +4,7 @@
 -- Refuses  not_found; in_use (how many VMs)
 -- Replay   removes nothing
 --#include offers
+--#include bell
 --#include request
 if was_seen(args.request) then return finish({}) end
 local host = get_host(args.name)
@@ -16,6 +17,10 @@ count_resources(host, -1)
 call('DEL', K.host .. args.name, K.drain_failures .. args.name)
 call('SREM', K.draining, args.name)
 leave_pool(args.name, host.fields)
+for _, text in pairs(host.fields.pool and hash(K.leftovers .. args.name) or {}) do
+  local leftover = cjson.decode(text)
+  if leftover.disk_id then leave_to_pool(host.fields.pool, leftover.disk_id, leftover.vm) end
+end
 for _, index in ipairs({K.hosts, K.heartbeats, K.late, K.avoided}) do call('ZREM', index, args.name) end
 call('HDEL', K.unsettled, args.name)
 bury('h:' .. args.name)

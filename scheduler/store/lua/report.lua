@@ -118,6 +118,7 @@ end
 function as_either.source_gone(vm)
   put(vm, 'source_gone', '1')
   ring(vm.dest)
+  if is_in_doubt(vm) then resolve_doubt(vm) end
 end
 
 function as_either.arrived(vm)

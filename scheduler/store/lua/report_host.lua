@@ -20,7 +20,13 @@ end
 
 -- A census from before the host's death, or before an adoption, would open it too early or count a guest twice.
 if census and (not census.ready or census.version == (host.fields.version or '0')) then
-  if census.ready then call('HDEL', key, 'unready') else call('HSET', key, 'unready', '1') end
+  if census.ready then
+    call('HDEL', key, 'unready')
+  else
+    call('HSET', key, 'unready', '1')
+    -- The sweep then calls off migrations that have yet to begin.
+    call('HSET', K.unsettled, host.name, '0')
+  end
   if census.guests then
     call('HSET', key, 'guests', census.guests)
     for resource, amount in pairs(census.amounts) do call('HSET', key, 'foreign:' .. resource, digits(amount)) end

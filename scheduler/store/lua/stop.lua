@@ -3,7 +3,7 @@
 -- Args     id, request, grace_ms (how long a guest has to shut down before it is forced off)
 -- Refuses  not_found; state
 -- Replay   changes nothing, even if the VM was started since
---#include reservation
+--#include migration
 --#include request
 return change_once(function(vm)
   if vm.state == 'stopped' then return end
@@ -14,6 +14,7 @@ return change_once(function(vm)
     put(vm, 'stop_by', digits(math.min(now + args.grace_ms, tonumber(vm.stop_by) or math.huge)))
     clear(vm, 'start_again')
     ring(host.name)
+    if vm.state == 'migrating' then cancel_migration(vm, 'cancel', 'the VM was stopped') end
     return
   end
   -- Nobody can have confirmed a stop on a dead host, which the sweep is about to deal with.

@@ -11,6 +11,12 @@ local function tend()
   tend_wanted = true
 end
 
+-- Has any host of a shared pool destroy a disk.
+local function leave_to_pool(pool, disk_id, vm_id)
+  call('HSET', K.pool_leftovers .. pool, disk_id, vm_id)
+  for _, host_name in ipairs(call('SRANDMEMBER', K.pool_hosts .. pool, 3)) do ring(host_name) end
+end
+
 finishers[#finishers + 1] = function()
   for name in pairs(rung) do
     local fields = call('HMGET', K.host .. name, 'driver', 'agent')

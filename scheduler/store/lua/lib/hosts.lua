@@ -17,6 +17,12 @@ end
 local function put_host(spec)
   local key, host = K.host .. spec.name, account(hosts, K.host, spec.name)
   local old = host.fields
+  -- A declaration that leaves out the disk keeps the one that the agent found.
+  local found_disk = old.agent and not spec.offered.disk_mib and match(old.size, ',disk_mib=%d+')
+  if found_disk then
+    spec.size = string.gsub(spec.size, '(memory_mib=%d+)', '%1' .. found_disk)
+    spec.offered.disk_mib = tonumber(old['offered:disk_mib'])
+  end
   local same_driver = not spec.driver or old.driver_settings == spec.driver_settings
   if old.size == spec.size and old.overcommit == spec.overcommit and old.labels == spec.labels and same_driver then
     return 'unchanged'

@@ -2,12 +2,14 @@
 --#include reservation
 
 -- The side that the guest is not on gives up its reservation, its token, and its copy of a disk that is not shared.
-local function end_migration(vm, arrived, why)
+-- With `shelve`, that copy is kept and listed, since it may be the newer one.
+local function end_migration(vm, arrived, why, shelve)
   local source, dest = with_guest(vm).host, vm.dest
   local left, left_token = arrived and source or dest, arrived and vm.token or vm.dest_token
   charge_host(vm, get_host(left), -1)
   call('SREM', K.reserved .. left, vm.id)
-  leave_behind(vm, left, left_token, vm.disk == 'local' and vm.disk_id)
+  leave_behind(vm, left, left_token, vm.disk == 'local' and not shelve and vm.disk_id)
+  if shelve then call('HSET', K.shelved .. left, vm.disk_id, vm.id) end
   if arrived then
     put(vm, 'host', dest)
     put(vm, 'token', vm.dest_token)
@@ -33,28 +35,46 @@ local function end_migration(vm, arrived, why)
   end
 end
 
+-- Whether no host that is alive can say where the guest of a migration is.
+local function is_in_doubt(vm)
+  return with_guest(vm).sending and get_host(vm.dest).fields.dead and (vm.source_gone or get_host(vm.host).fields.dead)
+end
+
+-- Ends a migration that is in doubt, if the VM's storage allows; otherwise it waits for a host or an operator.
+local function resolve_doubt(vm)
+  local source, dest = get_host(vm.host), get_host(vm.dest)
+  local is_safe = (source.fields.fenced or not source.fields.dead) and dest.fields.fenced or nil
+  if vm.cancel == 'delete' or fate_of(vm, is_safe) == 'recover' then
+    return end_migration(vm, false, 'its destination died')
+  end
+  put(vm, 'reason', 'in_doubt')
+  if storage_of(vm) == 'shared' then
+    if source.fields.dead then want_fence(source) end
+    want_fence(dest)
+  end
+end
+
 -- Once the source may be sending, only a host can say where the guest runs. `motive` is "cancel" or "delete".
 local function cancel_migration(vm, motive, why)
   if with_guest(vm).cancel ~= 'delete' then put(vm, 'cancel', motive) end
-  local nobody_to_ask = motive == 'delete' and get_host(vm.host).fields.dead and get_host(vm.dest).fields.dead
-  if vm.sending and not nobody_to_ask then ring(vm.host) else end_migration(vm, false, why) end
+  if not vm.sending then return end_migration(vm, false, why) end
+  ring(vm.host)
+  if is_in_doubt(vm) then resolve_doubt(vm) end
 end
 
--- For a migrating VM, one of whose hosts has died or come back.
+-- For a migrating VM, one of whose hosts has died, come back, or lost touch with its driver.
 local function reconsider_migration(vm)
-  local source, dest = get_host(with_guest(vm).host), get_host(vm.dest)
+  local source, dest = get_host(with_guest(vm).host).fields, get_host(vm.dest).fields
   put(vm, 'reason', false)
-  if not source.fields.dead and not dest.fields.dead then return end
-  if not vm.sending then return end_migration(vm, false, 'a host died') end
-  if not source.fields.dead then return cancel_migration(vm, 'cancel') end
-  put(vm, 'source_gone', '1')
-  if not dest.fields.dead then return ring(dest.name) end
-  if vm.cancel == 'delete' or fate_of(vm, source.fields.fenced and dest.fields.fenced) == 'recover' then
-    return end_migration(vm, false, 'both hosts died')
-  end
-  put(vm, 'reason', 'both_dead')
-  if storage_of(vm) == 'shared' then
-    want_fence(source)
-    want_fence(dest)
+  if not vm.sending then
+    if source.dead or dest.dead then return end_migration(vm, false, 'a host died') end
+    if source.unready or dest.unready then end_migration(vm, false, 'a host is not ready') end
+  elseif is_in_doubt(vm) then
+    resolve_doubt(vm)
+  elseif dest.dead then
+    cancel_migration(vm, 'cancel')
+  elseif source.dead then
+    put(vm, 'source_gone', '1')
+    ring(vm.dest)
   end
 end

@@ -45,12 +45,8 @@ local function destroy(vm, disk)
   with_guest(vm)
   -- Any host of a shared pool can free the disk, so that need not wait for the VM's own.
   local for_pool = disk ~= 'gone' and vm.pool and vm.disk_made
-  if vm.host then release(vm, for_pool and 'keep' or disk or 'destroy') end
-  if for_pool then
-    call('HSET', K.pool_leftovers .. vm.pool, vm.disk_id, vm.id)
-    for _, host_name in ipairs(call('SRANDMEMBER', K.pool_hosts .. vm.pool, 3)) do ring(host_name) end
-    forget_disk(vm)
-  end
+  if for_pool then leave_to_pool(vm.pool, vm.disk_id, vm.id) end
+  if vm.host then release(vm, disk or 'destroy') else forget_disk(vm) end
   for _, rule in ipairs(rules_of(vm).sets) do
     call('SREM', K.members .. rule.id, vm.id)
     if call('EXISTS', K.members .. rule.id) == 0 then call('HDEL', K.set_labels, rule.id) end
