@@ -46,7 +46,8 @@ class SimulatedDriver:
         self.by_name[name] = replace(self.by_name[name], state=state)
 
     def prepare(self, order: Order) -> None:
-        self.disks.add(order.disk_id)
+        if not order.disk_exists:
+            self.disks.add(order.disk_id)
 
     def boot(self, order: Order) -> None:
         if self._chance.random() < self.failure_rate:
@@ -82,7 +83,7 @@ class SimulatedDriver:
         self.by_name[guest.name] = replace(guest, marks=marks)
 
     def receive(self, order: Order) -> Ticket:
-        self.prepare(order)
+        self.disks.add(order.disk_id)
         return {"host": self._name}
 
     def migrate(self, guest: Guest, order: Order, ticket: Ticket) -> None:

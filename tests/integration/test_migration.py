@@ -252,3 +252,22 @@ def test_a_migration_that_waits_for_its_destination_can_be_ended(rig, berth, fle
         getattr(berth, how)("v")
     fleet.settle()
     assert (berth.get("v").state, berth.get("v").host) == ("stopped" if how == "stop" else "running", "a")
+
+
+def test_a_vm_moved_before_its_first_boot_leaves_no_disk_behind(berth, fleet):
+    a = fleet.add("a", shared_pool="nfs")
+    berth.schedule(vm("v", disk="1GiB"))
+    a.frozen = True
+    fleet.add("b", shared_pool="nfs")
+    prepare = a.driver.prepare
+
+    def prepare_late(order):
+        berth.migrate("v")
+        berth.delete("v")
+        fleet.settle()
+        prepare(order)
+
+    a.driver.prepare = prepare_late
+    a.round()
+    fleet.revive("a")
+    assert a.driver.disks == set()

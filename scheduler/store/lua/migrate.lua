@@ -46,9 +46,14 @@ for index, vm in ipairs(vms) do
   else
     charge_host(vm, source, -1)
     call('SREM', K.reserved .. source.name, vm.id)
-    if source.fields.driver then leave_behind(vm, source.name, vm.token, vm.disk == 'local' and vm.disk_id) end
+    if source.fields.driver then leave_behind(vm, source.name, vm.token, not vm.disk_made and vm.disk_id) end
     put(vm, 'host', dest.name)
     put(vm, 'token', token)
+    -- The source may be making the disk just now, so the destination makes another.
+    if source.fields.driver and not vm.disk_made then
+      forget_disk(vm)
+      plan_guest(vm, dest)
+    end
     log(vm, 'moved', 'from ' .. source.name .. ' to ' .. dest.name)
   end
   ring(source.name)
