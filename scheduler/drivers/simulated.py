@@ -83,7 +83,8 @@ class SimulatedDriver:
         self.by_name[guest.name] = replace(guest, marks=marks)
 
     def receive(self, order: Order) -> Ticket:
-        self.disks.add(order.disk_id)
+        if not self._facts.shared_pool:
+            self.disks.add(order.disk_id)
         return {"host": self._name}
 
     def migrate(self, guest: Guest, order: Order, ticket: Ticket) -> None:
