@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 
 # Tests that need a heavy component are left to .ci/run.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 -m "not packaging and not libvirt"
+	$(BIN)/pytest --numprocesses 2 -m "not packaging" tests/unit tests/integration tests/acceptance
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

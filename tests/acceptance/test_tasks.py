@@ -133,6 +133,10 @@ def test_flower_needs_the_password_and_shows_tasks_without_user_data(stack):
     )
     shown = page("/api/tasks") + page("/api/workers?refresh=1")
     assert "visible" in shown
+    with stack.producer() as app:
+        app.conf.control_exchange = "berth.control"
+        shown += json.dumps(wait_until(app.control.inspect().conf))
+    assert "result_backend" in shown
     assert "SECRET" not in shown + stack.log.read_text()
     assert stack.url.split(":")[2].partition("@")[0] not in shown + stack.log.read_text()
 
