@@ -19,10 +19,19 @@ NAME_VARIABLE = "BERTH_PROCESS_NAME"
 class SharedScheduler(Scheduler):
     """Keeps no file: every task is due again within seconds anyway."""
 
+    _closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        super().close()
+
     def install_default_entries(self, data: object) -> None:
         """Celery's own periodic task cleans up results, which Redis expires by itself."""
 
     def tick(self, *args: Any, **kwargs: Any) -> Any:
+        # On SIGTERM Celery closes the scheduler and raises SystemExit, which is lost if that happens inside a __del__.
+        if self._closed:
+            raise SystemExit
         try:
             context.pulse(os.environ.get(NAME_VARIABLE) or f"beat@{socket.gethostname()}")
             return super().tick(*args, **kwargs)
