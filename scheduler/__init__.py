@@ -7,15 +7,15 @@ if TYPE_CHECKING:
     from scheduler.client import Client
     from scheduler.models.errors import BerthError
     from scheduler.models.records import Host, Tenant, Vm
-    from scheduler.models.specs import HostSpec, TenantSpec, VmSpec
+    from scheduler.models.specs import HostSpec, ImageSpec, TenantSpec, VmSpec
 
-__all__ = ["BerthError", "Client", "Host", "HostSpec", "Tenant", "TenantSpec", "Vm", "VmSpec"]
+__all__ = ["BerthError", "Client", "Host", "HostSpec", "ImageSpec", "Tenant", "TenantSpec", "Vm", "VmSpec"]
 
 _HOMES = {
     "Client": "client",
     "BerthError": "models.errors",
     **dict.fromkeys(["Host", "Tenant", "Vm"], "models.records"),
-    **dict.fromkeys(["HostSpec", "TenantSpec", "VmSpec"], "models.specs"),
+    **dict.fromkeys(["HostSpec", "ImageSpec", "TenantSpec", "VmSpec"], "models.specs"),
 }
 
 

@@ -30,9 +30,6 @@ class PassStore:
         """Asks for a pass if any VM waits. Returns whether a worker is running passes already."""
         return bool(self._connection.run("redrive"))
 
-    def is_leased(self) -> bool:
-        return bool(self._connection.command("EXISTS", keys.PLACER))
-
     def refresh(self, cursor: tuple[str, int], *, batch: int = 0, wait_s: float = 0) -> tuple[Changes, Work]:
         """The changes since the cursor and, as of the same instant, up to `batch` ready VMs.
 
