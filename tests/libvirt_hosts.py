@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +24,7 @@ import pytest
 
 from scheduler.drivers.libvirt.settings import LibvirtSettings
 from scheduler.models.guests import Image
+from tests.support import wait_until
 
 Result = TypeVar("Result")
 GuestKind = Literal["ticker", "poweroff", "panic", "obedient"]
@@ -64,11 +64,7 @@ def _is_installed(module: str) -> bool:
 
 
 def wait_for(condition: Callable[[], Result], timeout_s: float = 30) -> Result:
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {condition}"
-        time.sleep(0.03)
-    return result
+    return wait_until(condition, timeout_s)
 
 
 def _hand_over(path: Path) -> Path:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from scheduler.models.records import Hold, Tenant
-from scheduler.models.shapes import Amounts, Rank, Request, Shape
+from scheduler.models.shapes import ANY, POOL_TRAIT, Amounts, Rank, Request, Shape
 
 # How many members of a set are placed under each value of the set's label.
 SetCounts = dict[str, int]
@@ -28,6 +28,11 @@ class HostView:
     # What guests that are not Berth's take.
     foreign: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def pool(self) -> str:
+        """Its shared storage pool; ANY if it has none."""
+        return str(self.labels.get(POOL_TRAIT, ANY))
+
 
 @dataclass(slots=True)
 class Pool:
@@ -35,6 +40,10 @@ class Pool:
 
     offered_mib: int
     used_mib: int
+
+    @property
+    def free_mib(self) -> int:
+        return max(0, self.offered_mib - self.used_mib)
 
 
 @dataclass(slots=True)

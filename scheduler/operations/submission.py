@@ -120,15 +120,15 @@ class Submission:
             raise InvalidRequestError(f"gang: has more than {limits.GANG:,} VMs")
         if gang and len({vm_id.partition("/")[0] for vm_id, _ in vms}) > 1:
             raise InvalidRequestError("gang: its VMs must all be of one tenant")
-        self._store, self._gang = store, gang
+        self._store, self._request_id, self._gang = store, request_id, gang
         self._ids = [vm_id for vm_id, _ in vms]
         vms = _distinct(vms)
         batches = [vms] if gang or len(vms) <= BATCH else list(_batches(_in_queue_order(vms)))
-        self._batches = [(batch, request_id) for batch in batches if batch]
+        self._batches = [batch for batch in batches if batch]
 
     def check(self) -> None:
-        for batch, request_id in self._batches:
-            self._store.vms.check(batch, request_id)
+        for batch in self._batches:
+            self._store.vms.check(batch, self._request_id)
 
     def send(self, waiting: "Waiting | None") -> list[Vm]:
         """The VMs in the order of the request. Without `waiting`, as they were when they were stored."""
@@ -137,8 +137,8 @@ class Submission:
             self.check()
         waiter = new_id() if waiting else None
         stored: dict[str, dict[str, Any]] = {}
-        for batch, request_id in self._batches:
-            records = self._store.vms.submit(batch, request_id, waiter=waiter, gang=self._gang)
+        for batch in self._batches:
+            records = self._store.vms.submit(batch, self._request_id, waiter=waiter, gang=self._gang)
             stored.update(zip([vm_id for vm_id, _ in batch], records, strict=True))
         vms = _outcomes(self._store, stored, waiting, waiter)
         return [vms[vm_id] for vm_id in self._ids]

@@ -54,7 +54,7 @@ class Booker:
     def _within_pools(self, shape: Shape) -> Shape:
         """The shape, kept off the shared pools that have no space for its disk."""
         pools, mib = self.view.pools, self._new_disk_mib(shape)
-        roomy = tuple([name for name, pool in pools.items() if not mib or pool.used_mib + mib <= pool.offered_mib])
+        roomy = tuple([name for name, pool in pools.items() if mib <= pool.free_mib])
         return shape if len(roomy) == len(pools) else shape.requiring(((POOL_TRAIT, (ANY, *roomy)),))
 
     def choose_minding_holds(self, request: Request) -> int | None:
@@ -88,7 +88,7 @@ class Booker:
         assert need is not None
         (self.fleet.book if sign > 0 else self.fleet.unbook)(row, need)
         charge(self.view.tenant(request.tenant), shape.need, sign, recovering=request.rank.recovering)
-        if self.view.pools and (pool := self.view.pools.get(str(self.fleet.hosts[row].labels.get(POOL_TRAIT)))):
+        if self.view.pools and (pool := self.view.pools.get(self.fleet.hosts[row].pool)):
             pool.used_mib += sign * self._new_disk_mib(shape)
         if shape.set_rules:
             for _, members in self.sets_of(request):

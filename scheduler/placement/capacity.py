@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from scheduler.models.answers import Capacity, ResourceUse
-from scheduler.models.shapes import ANY, DISK, POOL_TRAIT, Selector, Shape
+from scheduler.models.shapes import ANY, DISK, Selector, Shape
 from scheduler.models.views import HostView
 from scheduler.placement.fleet import Fleet
 from scheduler.placement.ranking import Ints
@@ -24,7 +24,8 @@ def capacity(view: View, shape: Shape | None, require: Selector = ()) -> Capacit
     fleet = view.fleet
     matching = fleet.matching(require)
     alive = [host for host, matches in zip(fleet.hosts, matching, strict=True) if matches and not host.dead]
-    free = fleet.unheld()[:, fleet.open & matching]
+    rows = np.flatnonzero(fleet.open & matching)
+    free = fleet.unheld()[:, rows]
     needs = [shape.need] if shape else sorted(view.mix.published, key=view.mix.published.__getitem__, reverse=True)
     stranded, fits = free, 0
     for need in filter(None, map(fleet.vector, needs[:SIZES_CONSIDERED])):
@@ -43,26 +44,22 @@ def capacity(view: View, shape: Shape | None, require: Selector = ()) -> Capacit
         for index, resource in enumerate(fleet.resources)
     }
     if view.pools and DISK in resources:
-        resources[DISK] = _disk_with_pools_once(view, alive, free, stranded, np.flatnonzero(fleet.open & matching))
+        resources[DISK] = _disk_with_pools_once(view, alive, free, stranded, rows)
         if shape and (vector := fleet.vector(shape.need)) and (mib := dict(shape.need).get(DISK)):
-            fits = _fits_within_pools(view, _how_many(free, vector), np.flatnonzero(fleet.open & matching), mib)
+            fits = _fits_within_pools(view, _how_many(free, vector), rows, mib)
     size = dict(shape.need) if shape else None
     return Capacity(int(matching.sum()), free.shape[1], resources, size, fits if shape else None)
 
 
-def _pool_of(host: HostView) -> str:
-    return str(host.labels.get(POOL_TRAIT, ANY))
-
-
 def _disk_with_pools_once(view: View, alive: list[HostView], free: Ints, stranded: Ints, rows: Ints) -> ResourceUse:
     disk = view.fleet.resources.index(DISK)
-    own = [host for host in alive if _pool_of(host) == ANY]
-    pools = [view.pools[name] for name in set(map(_pool_of, alive)) - {ANY}]
-    unshared = [_pool_of(view.fleet.hosts[row]) == ANY for row in rows]
+    own = [host for host in alive if host.pool == ANY]
+    pools = [view.pools[name] for name in {host.pool for host in alive} - {ANY}]
+    unshared = [view.fleet.hosts[row].pool == ANY for row in rows]
     return ResourceUse(
         offered=sum(host.offered.get(DISK, 0) for host in own) + sum(pool.offered_mib for pool in pools),
         used=sum(host.used.get(DISK, 0) for host in own) + sum(pool.used_mib for pool in pools),
-        free=int(free[disk, unshared].sum()) + sum(max(0, pool.offered_mib - pool.used_mib) for pool in pools),
+        free=int(free[disk, unshared].sum()) + sum(pool.free_mib for pool in pools),
         stranded=int(stranded[disk, unshared].sum()),
     )
 
@@ -70,8 +67,8 @@ def _disk_with_pools_once(view: View, alive: list[HostView], free: Ints, strande
 def _fits_within_pools(view: View, counts: Ints, rows: Ints, disk_mib: int) -> int:
     by_pool: Counter[str] = Counter()
     for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
-        by_pool[_pool_of(view.fleet.hosts[row])] += count
-    limits = {name: max(0, pool.offered_mib - pool.used_mib) // disk_mib for name, pool in view.pools.items()}
+        by_pool[view.fleet.hosts[row].pool] += count
+    limits = {name: pool.free_mib // disk_mib for name, pool in view.pools.items()}
     return sum(min(count, limits.get(name, count)) for name, count in by_pool.items())
 
 

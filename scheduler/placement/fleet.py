@@ -26,6 +26,8 @@ class Fleet:
         self.row_of = {host.name: row for row, host in enumerate(self.hosts)}
         others = {resource for host in self.hosts for resource in host.offered} - {CPU, MEMORY}
         self.resources = [CPU, MEMORY, *sorted(others)]
+        # The numbers of those, such as GPUs, that only some VMs have a use for.
+        self.special = [r for r, name in enumerate(self.resources) if name not in (CPU, MEMORY, DISK)]
         self.vector = lru_cache(maxsize=8192)(self._vector)
 
         capacities = [self._row_of(host.offered) for host in self.hosts]
@@ -165,7 +167,7 @@ class Fleet:
 
     def plain_for(self, need: Vector) -> Mask:
         """The hosts that offer no special resource, such as a GPU, that the VM does not use."""
-        unwanted = [r for r, name in enumerate(self.resources) if r > 1 and name != DISK and not need[r]]
+        unwanted = [r for r in self.special if not need[r]]
         return np.asarray(~self.capacity[unwanted].any(axis=0))
 
     def domains(self, key: str) -> dict[str, Ints]:

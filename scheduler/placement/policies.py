@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from scheduler.models.errors import InvalidRequestError
-from scheduler.models.shapes import DISK
 from scheduler.models.views import Mix
 from scheduler.placement.fleet import Fleet
 from scheduler.placement.ranking import Floats, Ints, Mask
@@ -122,7 +121,7 @@ class Pack:
         self._measures = np.array([scale, self.TIGHTNESS * scale, self.STRANDING * spare_cpu])
         # The root gives rare shapes a say: they are the first to be turned away.
         self._unusable = UnusableShare(sizes, np.sqrt(counts) * (scale @ sizes))
-        self._special = [r for r, name in enumerate(fleet.resources) if r > 1 and name != DISK]
+        self._special = fleet.special
 
     @staticmethod
     def _servable(fleet: Fleet, mix: Mix) -> tuple[Ints, Floats]:

@@ -48,10 +48,8 @@ def lose(
     vms = [(vm, request) for vm, request in vms if vm.state is not VmState.DELETING]
     loss = Loss(label, list(hosts), [], [], [], guarded)
     if guarded:
-        for vm, _ in vms:
-            (loss.stopped if vm.state in _AT_REST else loss.stranded).append(
-                vm if vm.state in _AT_REST else replace(vm, reason=_GUARDED)
-            )
+        loss.stopped = [vm for vm, _ in vms if vm.state in _AT_REST]
+        loss.stranded = [replace(vm, reason=_GUARDED) for vm, _ in vms if vm.state not in _AT_REST]
         return loss
 
     fleet = view.fleet
