@@ -145,6 +145,8 @@ def stack(hosts: Sequence[Spec], **settings: str) -> Iterator[Stack]:
     """`berth up` with its defaults: Flower on, and a private Redis that syncs every write. Ends with an audit."""
     with tempfile.TemporaryDirectory(prefix="berth-bench-") as folder:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("BERTH_")}
+        # An installed Berth has its bytecode; without it, each command would compile its source again.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         environment |= {"BERTH_DATA_DIR": folder, "BERTH_LOG_FILE": f"{folder}/log", **_spare_ports(), **settings}
         with subprocess.Popen([BERTH, "up"], env=environment, stdout=subprocess.PIPE, text=True) as up:
             try:

@@ -26,13 +26,13 @@ from scheduler.store.connection import chunks
 from scheduler.store.upkeep import MOST_REQUESTS
 
 HOSTS, READINGS = 200, 20
-# In each round.
-TENANTS, TENANT_VMS, WAITING_VMS, SINGLE_VMS, TASK_VMS, PASSING_HOSTS = 50, 39, 25, 10, 15, 4
+# In each round. There are enough tasks to fill each worker's caches in the first half of the run.
+TENANTS, TENANT_VMS, WAITING_VMS, SINGLE_VMS, TASK_VMS, PASSING_HOSTS = 50, 37, 25, 10, 115, 4
 ROUND_VMS = TENANTS * TENANT_VMS + WAITING_VMS + SINGLE_VMS + TASK_VMS
 RESULT_S, RETIRED_S = 3600, 7 * 86_400
 # How far a figure may rise from the third quarter of the run to the last. One MiB is 4 bytes for each VM.
 ALLOWED_RISE = {"keys": 50, "redis": 1.0}
-ALLOWED_PROCESS_RISE_MIB = 3.0
+ALLOWED_PROCESS_RISE_MIB = 2.0
 GROUP, SITE = "elastic", "cloud"
 
 

@@ -1,5 +1,6 @@
 """The commands that talk to a running Berth, or need none. workers/main.py adds those that start one."""
 
+import atexit
 import gc
 import os
 import sys
@@ -48,6 +49,8 @@ def _fail(message: str, status: int) -> NoReturn:
 def run_app() -> None:
     """Runs a command, and turns any error into a line on standard error."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Python's last collections would add a fifth to a short command's time.
+    atexit.register(gc.freeze)
     try:
         sys.exit(app(standalone_mode=False, prog_name="berth"))
     except BerthError as error:
