@@ -17,7 +17,7 @@ from scheduler import Client
 from scheduler.settings import Settings
 
 # The peers have as many, none of which waits for its placement.
-HTTP_CALLERS = 16
+WAITING_CALLERS = 16
 CALLERS = 4
 BATCH = 1000
 IDLE_S = 20
@@ -93,8 +93,8 @@ def one_by_one(hosts: list[Spec], vms: list[Spec]) -> Figures:
     figures = {"pss_mib": 0.0}
     senders: dict[str, tuple[Callable[[Stack], Sender], int]] = {
         "client": (partial(_client, wait=False), CALLERS),
-        "client_waiting": (partial(_client, wait=True), CALLERS),
-        "http": (partial(_http, path="/v1/vms"), HTTP_CALLERS),
+        "client_waiting": (partial(_client, wait=True), WAITING_CALLERS),
+        "http": (partial(_http, path="/v1/vms"), WAITING_CALLERS),
         "task": (partial(_tasks, task="berth.schedule_vm", results=False), CALLERS),
         "task_results": (partial(_tasks, task="berth.schedule_vm", results=True), CALLERS),
     }
