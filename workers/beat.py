@@ -28,16 +28,23 @@ class SharedScheduler(Scheduler):
     def install_default_entries(self, data: object) -> None:
         """Celery's own periodic task cleans up results, which Redis expires by itself."""
 
+    def setup_schedule(self) -> None:
+        super().setup_schedule()
+        # Celery would wait an interval first, while work that a restart has stalled lies about.
+        for entry in self.schedule.values():
+            entry.last_run_at -= entry.schedule.run_every
+
     def tick(self, *args: Any, **kwargs: Any) -> Any:
         # On SIGTERM Celery closes the scheduler and raises SystemExit, which is lost if that happens inside a __del__.
         if self._closed:
             raise SystemExit
         try:
+            pause_s = super().tick(*args, **kwargs)
             context.pulse(os.environ.get(NAME_VARIABLE) or f"beat@{socket.gethostname()}")
-            return super().tick(*args, **kwargs)
         except UnavailableError as error:
             log.warning("%s", error)
             return 0.5
+        return pause_s
 
     def apply_entry(self, entry: Any, producer: Any = None) -> None:
         """The script that claims the tick also sends it, which works even when Redis' memory is full."""

@@ -144,6 +144,10 @@ def test_doctor_is_content_with_a_sound_stack_and_names_each_fault(stack):
     assert ("'celery'" in findings[0]["problem"], 'queue="berth"' in findings[0]["advice"]) == (True, True)
 
 
+def test_doctor_is_content_as_soon_as_the_stack_is_ready(up):
+    assert up(BERTH_SWEEP_INTERVAL=60, BERTH_HOST_TIMEOUT="1h").berth.doctor() == []
+
+
 def test_doctor_notices_missing_workers_and_a_missing_server(server, tmp_path):
     text = start(server, tmp_path, "doctor").stdout
     assert all(f"`berth run {service}`" in text for service in ("worker", "placer", "maintenance", "io", "beat"))
