@@ -19,7 +19,6 @@ from scheduler.drivers.protocol import DriverUnreachableError
 from scheduler.models import queues
 
 FAULTS_PER_S = 3.5
-QUEUES = [queues.REQUESTS, queues.PLACEMENT, queues.MAINTENANCE, queues.IO]
 # How long a fault that needs a message or a call waits for one.
 LURK_S = 3.0
 # The calls that change the world, some more often than their share, because more can go wrong around them.
@@ -209,7 +208,7 @@ class Faults:
 
     def _steal_message(self, chance: random.Random) -> tuple[bytes, bytes] | None:
         """Queues are mostly empty, so it waits in line with the workers."""
-        queue = chance.choice([queues.REQUESTS, *QUEUES])
+        queue = chance.choice([queues.REQUESTS, *queues.ALL])
         return cast(tuple[bytes, bytes] | None, self._stage.broker.brpop([queue], LURK_S))
 
     def _drop_message(self, chance: random.Random) -> str | None:
@@ -228,7 +227,7 @@ class Faults:
         """With the messages that workers hold, which then cannot be delivered again."""
         give_up = time.monotonic() + LURK_S
         while time.monotonic() < give_up:
-            if self._stage.broker.delete(*QUEUES, UNACKED, f"{UNACKED}_index"):
+            if self._stage.broker.delete(*queues.ALL, UNACKED, f"{UNACKED}_index"):
                 return "all"
             time.sleep(LOOK_AGAIN_S)
         return None

@@ -46,21 +46,18 @@ class Cloud:
         return machine.name
 
     def stop(self, guest: Guest, caller: str) -> None:
-        if (machine := self._named(guest.name)) and machine.state.active:
+        if (machine := self._reality.named(self._name, guest.name)) and machine.state.active:
             self._reality.note("stop", machine)
             self._referee.is_being_stopped(machine, is_late=self._reality.ledger.was_just_held_up(caller))
             machine.state = GuestState.SHUT_DOWN
 
     def remove(self, guest: Guest) -> None:
         self._reality.take_time(0.1)
-        if (machine := self._named(guest.name)) and machine.state is not GuestState.REMOVING:
+        if (machine := self._reality.named(self._name, guest.name)) and machine.state is not GuestState.REMOVING:
             self._reality.note("removal", f"{machine} as {machine.name}")
             self._referee.is_being_destroyed(machine)
             machine.state = GuestState.REMOVING
             self._reality.later(0.1, 0.5, partial(self._reality.discard, machine))
-
-    def _named(self, name: str) -> Machine | None:
-        return next((machine for machine in self._reality.at(self._name) if machine.name == name), None)
 
     def _launch(self, order: Order, *, is_late: bool) -> Machine:
         reality, flavor, name = self._reality, simulated_flavor(str(order.flavor)), f"i-{next(self._numbers)}"
@@ -78,7 +75,7 @@ class Cloud:
         return machine
 
     def _start(self, name: str) -> str:
-        machine = self._named(name)
+        machine = self._reality.named(self._name, name)
         if not machine or machine.state is GuestState.REMOVING:
             raise DriverError(f"there is no instance {name}")
 

@@ -143,16 +143,13 @@ class Hypervisor:
     def _note_order(self, order: Order) -> None:
         self._ordered_at.setdefault(order.marks.token, time.monotonic())
 
-    def _named(self, name: str) -> Machine | None:
-        return next((machine for machine in self._reality.at(self.name) if machine.name == name), None)
-
     def _find(self, guest: Guest) -> Machine | None:
-        machine = self._named(guest.name)
+        machine = self._reality.named(self.name, guest.name)
         return machine if machine and machine.marks == guest.marks else None
 
     def _is_active(self, order: Order) -> bool:
         """Refuses if it is another copy of the VM that is."""
-        machine = self._named(order.uid)
+        machine = self._reality.named(self.name, order.uid)
         if machine and machine.state.active and machine.marks != order.marks:
             raise DriverError("an earlier copy of the VM still runs here")
         return bool(machine and machine.state.active)
@@ -167,7 +164,7 @@ class Hypervisor:
         return self._reality.disks[key]
 
     def _define(self, order: Order, state: GuestState, disk: Disk) -> Machine:
-        if earlier := self._named(order.uid):
+        if earlier := self._reality.named(self.name, order.uid):
             self._reality.discard(earlier)
         machine = Machine(
             self.name, order.uid, order.marks, order.cpu, order.memory_mib, str(order.user_data), state, disk

@@ -66,6 +66,9 @@ class Reality:
     def at(self, place: str) -> list[Machine]:
         return [machine for machine in self.machines if machine.place == place]
 
+    def named(self, place: str, name: str) -> Machine | None:
+        return next((machine for machine in self.at(place) if machine.name == name), None)
+
     def discard(self, machine: Machine) -> None:
         machine.state = GuestState.GONE
         if machine in self.machines:

@@ -178,6 +178,20 @@ def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
+def is_nested_beyond(decoded_json: dict[str, Any], most: int) -> bool:
+    level: list[Any] = [decoded_json]
+    for _ in range(most):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
 def _check_json(mapping: dict[str, Any]) -> dict[str, Any]:
     try:
         encoded = orjson.dumps(mapping)
@@ -186,16 +200,10 @@ def _check_json(mapping: dict[str, Any]) -> dict[str, Any]:
     if len(encoded) > limits.METADATA_BYTES:
         raise ValueError(f"is larger than {limits.METADATA_BYTES // 1024} KiB as JSON")
     # Each level takes two brackets, so most are too short to need a look.
-    if (
-        len(encoded) > 2 * limits.METADATA_NESTING
-        and encoded.count(b"[") + encoded.count(b"{") > limits.METADATA_NESTING
-    ):
-        level = [orjson.loads(encoded)]
-        for _ in range(limits.METADATA_NESTING):
-            inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-            level = [item for item in inner if isinstance(item, dict | list)]
-        if level:
-            raise ValueError(_TOO_DEEP)
+    most = limits.METADATA_NESTING
+    may_be_deep = len(encoded) > 2 * most and encoded.count(b"[") + encoded.count(b"{") > most
+    if may_be_deep and is_nested_beyond(orjson.loads(encoded), most):
+        raise ValueError(_TOO_DEEP)
     return mapping
 
 

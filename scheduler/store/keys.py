@@ -124,3 +124,12 @@ OF_THE_PROCESSES = {
 def family(key: str) -> str:
     """The key's prefix, if it has one of its own; otherwise the key."""
     return key[: key.find(":", len(PREFIX)) + 1] or key
+
+
+_CHANGE_KINDS = {HOST: "h", TENANT: "t", POOL: "p", LOT: "l", SET: "s"}
+
+
+def change_entry(key: str) -> str:
+    """What stands for a record in the log of changes, as lua/lib/changes.lua has it."""
+    prefix = family(key)
+    return f"{_CHANGE_KINDS[prefix]}:{key.removeprefix(prefix)}" if prefix != key else key.removeprefix(PREFIX)

@@ -17,7 +17,7 @@ WORDS_AT_ONCE = 2000
 STAGED_S = 3600
 _READ: dict[str, Callable[[Any], Any]] = {"string": str, "set": dict.fromkeys, "hash": codec.pairs, "zset": codec.pairs}
 _WRITE = {"hash": "HSET", "set": "SADD", "zset": "ZADD"}
-_CHANGE_KINDS = {keys.HOST: "h", keys.TENANT: "t", keys.POOL: "p", keys.LOT: "l"}
+_READ_BY_VIEWS = (keys.HOST, keys.TENANT, keys.POOL, keys.LOT, keys.MIX, keys.HOLDS)
 # Orders that have been carried out since, or overtaken; and what names a process or a server of that time.
 _STALE_FIELDS = {
     keys.VM: ("waiter", "stop_by", "start_again", "reboot"),
@@ -75,9 +75,8 @@ class Image:
         if family == keys.OWNER:
             self._indexes[keys.GROUPS if name.startswith(codec.GROUP) else keys.JOB_POOLS][name] = 0
             self._indexes[keys.RESTLESS][name] = "restored"
-        if family in _CHANGE_KINDS or family in (keys.MIX, keys.HOLDS):
-            entry = f"{_CHANGE_KINDS[family]}:{name}" if name else family.removeprefix(keys.PREFIX)
-            self._indexes[keys.CHANGES][entry] = 0
+        if family in _READ_BY_VIEWS:
+            self._indexes[keys.CHANGES][keys.change_entry(key)] = 0
 
     def __len__(self) -> int:
         return len(self._keys)

@@ -109,8 +109,9 @@ def _bounds(tenant: str | None, after: str = "") -> tuple[str, str]:
     return (f"({max(f'{tenant}/', after)}", f"({tenant}0") if tenant else (f"({after}", "+")
 
 
-def _is_named(vm_id: str, search: str) -> bool:
-    return search.lower() in vm_id.partition("/")[2].lower()
+def _named(ids: Iterable[str], search: str) -> list[str]:
+    search = search.lower()
+    return [vm_id for vm_id in ids if search in vm_id.partition("/")[2].lower()]
 
 
 class VmStore:
@@ -182,7 +183,7 @@ class VmStore:
         while True:
             pages = self._connection.run("list_vms", {"states": list(states), "from": start, "to": end, "page": count})
             ids = sorted(chain.from_iterable(pages))[:count]
-            for batch in chunks([vm_id for vm_id in ids if _is_named(vm_id, search)], page):
+            for batch in chunks(_named(ids, search), page):
                 yield from (vm for vm in self.get_many(batch) if vm.state in states)
             if len(ids) < count:
                 return
@@ -194,12 +195,8 @@ class VmStore:
         """As `all`. A site may have very many, so records are read only as they are asked for."""
         pages = self._connection.scan("SSCAN", keys.RESERVED + host)
         ids = sorted({vm_id.decode() for page in pages for vm_id in page})
-        wanted = [
-            vm_id
-            for vm_id in ids
-            if vm_id > after and tenant in (None, vm_id.partition("/")[0]) and _is_named(vm_id, search)
-        ]
-        for batch in chunks(wanted, BATCH):
+        wanted = (vm_id for vm_id in ids if vm_id > after and tenant in (None, vm_id.partition("/")[0]))
+        for batch in chunks(_named(wanted, search), BATCH):
             yield from (vm for vm in self.get_many(batch) if vm.host == host and vm.state in states)
 
     def count(self, tenant: str | None) -> dict[str, int]:

@@ -8,7 +8,18 @@ from pydantic import Field, model_validator
 from starlette.requests import ClientDisconnect
 
 from scheduler.models.errors import InvalidRequestError
-from scheduler.models.fields import Count, Cpus, DiskMib, Flag, MemoryMib, Name, Resources, Text, sizes_in_mib
+from scheduler.models.fields import (
+    Count,
+    Cpus,
+    DiskMib,
+    Flag,
+    MemoryMib,
+    Name,
+    Resources,
+    Text,
+    is_nested_beyond,
+    sizes_in_mib,
+)
 from scheduler.models.group_spec import GroupSpec
 from scheduler.models.pool_spec import PoolSpec
 from scheduler.models.specs import HostSpec, ImageSpec, TenantSpec, VmSpec
@@ -26,7 +37,7 @@ async def read_fields(request: Request, most_bytes: int = limits.BODY_BYTES) -> 
         raise InvalidRequestError(f"the body is not JSON in UTF-8 (at character {error.pos})") from None
     if not isinstance(fields, dict):
         raise InvalidRequestError("the body must be a JSON object")
-    if _is_too_deep(fields):
+    if is_nested_beyond(fields, limits.BODY_NESTING):
         raise InvalidRequestError(f"the body is nested more than {limits.BODY_NESTING} deep")
     return fields
 
@@ -44,20 +55,6 @@ async def _read(request: Request, most_bytes: int) -> bytearray:
         except ClientDisconnect:
             raise InvalidRequestError("the body was cut short") from None
     raise TooLargeError(f"the body is larger than {most_bytes // 2**20} MiB")
-
-
-def _is_too_deep(fields: Fields) -> bool:
-    level: list[Any] = [fields]
-    for _ in range(limits.BODY_NESTING):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return False
-    return True
 
 
 class Batch(Strict):

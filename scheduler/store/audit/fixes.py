@@ -7,7 +7,6 @@ from scheduler.store import codec, keys
 from scheduler.store.connection import Connection, chunks
 
 BATCH = 200
-_CHANGE_KINDS = {keys.HOST: "h", keys.TENANT: "t", keys.POOL: "p", keys.SET: "s"}
 
 
 @dataclass
@@ -24,9 +23,7 @@ class Fixes:
             changed = [entry for _, _, key, _, member, _ in entries for entry in _changed_by(key, member)]
             _repair(connection, turn=turn, entries=entries, counts=[], changed=changed)
         for counts in chunks([] if self.entries else self.counts, BATCH):
-            changed = [
-                f"{_CHANGE_KINDS[keys.family(key)]}:{key.removeprefix(keys.family(key))}" for key, _, _ in counts
-            ]
+            changed = [keys.change_entry(key) for key, _, _ in counts]
             _repair(connection, turn=turn, entries=[], counts=counts, changed=changed)
 
 
