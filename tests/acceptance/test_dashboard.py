@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from scheduler.settings import Settings
+from scheduler.store import keys
 from scheduler.web.dashboard import FOR_OPERATORS
 from scheduler.web.dashboard.paging import ROWS
 from scheduler.web.links import sign_in_link
@@ -153,3 +154,13 @@ def test_the_pages_of_a_search_hold_each_match_once(stack, operator, kind):
         found += [link.partition("name=")[2] for link in links(page) if link.startswith(f"/ui/{kind}?")]
         path = next((link for link in links(page) if "after=" in link), None)
     assert found == sorted(name for name in names if "wanted" in name)
+
+
+def test_the_overview_warns_if_beat_runs_but_no_sweep_has(up):
+    stack = up(BERTH_SWEEP_INTERVAL=60, BERTH_HOST_TIMEOUT="1h")
+    wait_until(lambda: stack.berth.status().last_sweep_age_s is not None)
+    with httpx.Client(base_url=stack.web_url) as operator:
+        operator.post("/signin", data={"token": stack.berth.create_token()})
+        assert "Nothing is watching the hosts" not in operator.get("/").text
+        stack.raw.hdel(keys.META, "swept")
+        assert "No sweep has run yet" in operator.get("/").text
